@@ -1,0 +1,1 @@
+//! The RDMA device inside a program.

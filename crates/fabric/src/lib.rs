@@ -1,0 +1,1 @@
+//! The daemon that joins programs into a fabric.

@@ -1,0 +1,182 @@
+//! What an adapter and its fabric's daemon say to each other.
+//!
+//! An adapter sends a [`Request`] and waits for its [`Reply`]. [`Notice`]s come unasked on a
+//! second socket. The daemon never waits for a program.
+
+use serde::{Deserialize, Serialize};
+use wire::{Address, Gid, Guid, Lid, Mtu, PKey, Qpn};
+
+/// A process that has opened the device. A fabric never reuses an id, and 0 is nobody.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct MemberId(pub u32);
+
+/// A host or switch of the fabric. Without a topology there is only node 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct NodeId(pub u32);
+
+/// The QP numbers that share their top ten bits, all owned by one member.
+///
+/// The first and last blocks hold the special numbers and are never handed out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct QpBlock(pub u16);
+
+impl QpBlock {
+    pub const SHIFT: u32 = 14;
+    pub const SIZE: u32 = 1 << Self::SHIFT;
+    pub const COUNT: usize = 1 << (24 - Self::SHIFT);
+
+    pub const fn of(qpn: Qpn) -> Self {
+        Self((qpn.get() >> Self::SHIFT) as u16)
+    }
+
+    pub const fn qpn(self, offset: u32) -> Qpn {
+        Qpn::new((self.0 as u32) << Self::SHIFT | offset)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Answered by [`Reply::Device`]. Needs no membership.
+    Describe { node: NodeId },
+    /// Makes this connection a member until it closes. Answered by [`Reply::Joined`].
+    ///
+    /// Carries the member's board, its ledger and its doorbell.
+    Join { node: NodeId },
+    /// Answered by [`Reply::QpBlock`], once the block shows in the fabric's page.
+    TakeQpBlock,
+    /// Answered by [`Reply::Link`]. The first request for a pair also sends `peer` a
+    /// [`Notice::Link`], unless it is the member itself.
+    Link { peer: MemberId },
+    /// Answered by [`Reply::Route`], which holds until the fabric's epoch changes.
+    Route { address: Address },
+    /// The member's first QP has attached to a multicast group. Answered by [`Reply::Done`].
+    Subscribe { port: u8, group: Gid },
+    /// Its last one has detached. Answered by [`Reply::Done`].
+    Unsubscribe { port: u8, group: Gid },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    Refused {
+        errno: i32,
+        cause: String,
+    },
+    Device(DeviceDescription),
+    /// Carries the fabric's page and the socket for notices.
+    Joined {
+        member: MemberId,
+    },
+    QpBlock(QpBlock),
+    Link(LinkOffer),
+    Route(Route),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Notice {
+    Link(LinkOffer),
+    /// A member that this one has a link to has gone.
+    Departed(MemberId),
+    /// Sent to every member on the port's node, after the epoch has changed.
+    Port {
+        port: u8,
+        change: PortChange,
+    },
+}
+
+/// Carries the pair's shared segment, the peer's board and the peer's doorbell.
+///
+/// The daemon makes the segment as an empty memfd; the members size it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct LinkOffer {
+    pub peer: MemberId,
+    pub node: NodeId,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum PortChange {
+    Active,
+    Down,
+    Lid,
+    PKeys,
+    Gids,
+    SubnetManager,
+    ClientReregister,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeviceDescription {
+    pub node_guid: Guid,
+    pub system_image_guid: Guid,
+    /// Port 1 comes first.
+    pub ports: Vec<PortDescription>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum LinkKind {
+    Roce,
+    InfiniBand,
+    OmniPath,
+}
+
+/// The discriminants are InfiniBand's codes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum PortState {
+    Down = 1,
+    Init = 2,
+    Armed = 3,
+    Active = 4,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PortDescription {
+    pub link: LinkKind,
+    pub state: PortState,
+    /// InfiniBand's code: 5 is link up.
+    pub physical_state: u8,
+    pub mtu: Mtu,
+    pub lid: Lid,
+    pub lid_mask_count: u8,
+    pub sm_lid: Lid,
+    pub sm_service_level: u8,
+    pub subnet_timeout: u8,
+    pub capability_mask: u32,
+    /// As `ibv_port_attr` codes it.
+    pub width: u8,
+    /// As `ibv_port_attr` codes it.
+    pub speed: u8,
+    pub pkeys: Vec<PKey>,
+    /// The whole table. An unused entry holds [`Gid::ZERO`].
+    pub gids: Vec<GidEntry>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GidEntry {
+    pub gid: Gid,
+    /// The network interface that has this address; 0 except on RoCE.
+    pub interface_index: u32,
+}
+
+/// Where packets sent to an address end up, and how their receiver sees them.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Route {
+    pub reach: Reach,
+    pub slid: Lid,
+    pub dlid: Lid,
+    /// The source and destination GIDs, if the receiver is to see a GRH.
+    pub gids: Option<(Gid, Gid)>,
+    /// The meter in the member's ledger that counts traffic on this route.
+    pub meter: u16,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reach {
+    /// A port of this fabric.
+    Port { node: NodeId, port: u8 },
+    /// A multicast group: its members here, and whether the network gets a copy.
+    Group { members: Vec<MemberId>, network: bool },
+    /// Another host, by RoCEv2.
+    Network,
+    /// Packets are lost on the way.
+    Nowhere { cause: String },
+}

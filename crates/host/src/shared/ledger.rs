@@ -1,0 +1,87 @@
+//! What a member counts for the daemon to read.
+#![allow(unsafe_code)]
+
+use super::Shareable;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+macro_rules! counters {
+    ($($variant:ident = $name:literal,)*) => {
+        /// Something that happens to packets, beyond being sent.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Counter { $($variant,)* }
+
+        impl Counter {
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            /// The file name under `hw_counters`.
+            pub const fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+        }
+    };
+}
+
+counters! {
+    Duplicate = "duplicate_request",
+    OutOfSequence = "out_of_sequence",
+    OutOfBuffer = "out_of_buffer",
+    Retransmission = "retransmissions",
+    UnknownQp = "drop_unknown_qp",
+    QpNotReady = "drop_qp_not_ready",
+    WrongService = "drop_wrong_service",
+    WrongSource = "drop_wrong_source",
+    WrongPKey = "drop_wrong_pkey",
+    WrongQKey = "drop_wrong_qkey",
+    InvalidRequest = "drop_invalid_request",
+    StrayResponse = "drop_stray_response",
+    Malformed = "drop_malformed",
+    NoRoute = "drop_no_route",
+}
+
+/// A number that one thread at a time raises and anyone reads.
+#[repr(transparent)]
+pub struct Tally(AtomicU64);
+
+impl Tally {
+    #[inline]
+    pub fn add(&self, amount: u64) {
+        self.0.store(self.get().wrapping_add(amount), Relaxed);
+    }
+
+    #[inline]
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// Traffic on one route. Bytes are payload only.
+#[repr(C)]
+pub struct Meter {
+    pub sent_packets: Tally,
+    pub sent_bytes: Tally,
+    /// What came back that no member counts as sent: from the network, or fetched directly.
+    pub returned_packets: Tally,
+    pub returned_bytes: Tally,
+}
+
+#[repr(C)]
+pub struct Ledger {
+    counters: [Tally; Counter::ALL.len()],
+    meters: [Meter; 1 << u16::BITS],
+}
+
+// SAFETY: it holds only atomics.
+unsafe impl Shareable for Ledger {}
+
+impl Ledger {
+    #[inline]
+    pub fn counter(&self, counter: Counter) -> &Tally {
+        &self.counters[counter as usize]
+    }
+
+    #[inline]
+    pub fn meter(&self, index: u16) -> &Meter {
+        &self.meters[usize::from(index)]
+    }
+}

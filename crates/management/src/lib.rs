@@ -1,0 +1,1 @@
+//! Connection and subnet management, without I/O or a clock.

@@ -1,0 +1,3 @@
+//! The `softhca` command.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! What verbs mean: queue pairs, keys and reliability, without I/O or a clock.
