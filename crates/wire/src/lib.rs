@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod address;
+pub mod mad;
 mod numbers;
 
 pub use address::{Address, Gid, GlobalRoute, Guid, Lid, PKey};
