@@ -1,4 +1,7 @@
 //! What softhca needs from the operating system. The home of `unsafe`, with `preload`.
 
+pub mod control;
+pub mod environment;
+pub mod files;
 pub mod protocol;
 pub mod shared;

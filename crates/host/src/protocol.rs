@@ -3,7 +3,9 @@
 //! An adapter sends a [`Request`] and waits for its [`Reply`]. [`Notice`]s come unasked on a
 //! second socket. The daemon never waits for a program.
 
+use crate::files::{DeviceFile, FileId, Operation, Outcome};
 use serde::{Deserialize, Serialize};
+use std::path::PathBuf;
 use wire::{Address, Gid, Guid, Lid, Mtu, PKey, Qpn};
 
 /// A process that has opened the device. A fabric never reuses an id, and 0 is nobody.
@@ -53,6 +55,22 @@ pub enum Request {
     Subscribe { port: u8, group: Gid },
     /// Its last one has detached. Answered by [`Reply::Done`].
     Unsubscribe { port: u8, group: Gid },
+    /// Answered by [`Reply::Done`], which carries the socket that stands for the open file. It
+    /// holds one datagram while the file is readable, and closing it closes the file.
+    Open { node: NodeId, device: DeviceFile },
+    /// Answered by [`Reply::Operated`].
+    Operate { file: FileId, operation: Operation },
+    /// Brings the counters in the node's sysfs tree up to date. Answered by [`Reply::Done`].
+    RefreshCounters { node: NodeId },
+    /// The command line's first word to a fabric. Answered by [`Reply::Attached`], or by
+    /// closing if the fabric is unused and gives way to one with these options.
+    ///
+    /// May carry a pidfd: the fabric then lives at least as long as that process.
+    Attach { options: FabricOptions, node: Option<String> },
+    /// Keeps the fabric alive until [`Request::Down`]. Answered by [`Reply::Done`].
+    Up,
+    /// Ends the fabric. The connection closes once nothing of it is left.
+    Down,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -70,6 +88,25 @@ pub enum Reply {
     QpBlock(QpBlock),
     Link(LinkOffer),
     Route(Route),
+    Operated {
+        outcome: Outcome,
+        /// The file is no longer readable: the caller must take one datagram from its socket.
+        emptied: bool,
+    },
+    Attached {
+        node: NodeId,
+        /// The directory that holds the node's `sys` and `dev` trees.
+        root: PathBuf,
+    },
+}
+
+/// What the command line says about a fabric. `None` means no opinion.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FabricOptions {
+    pub link: Option<LinkKind>,
+    pub netdev: Option<String>,
+    pub topology: Option<PathBuf>,
+    pub lid: Option<Lid>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
