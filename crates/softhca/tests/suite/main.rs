@@ -1,0 +1,8 @@
+//! End-to-end tests: real programs under `softhca run`, a module for each area.
+//!
+//! `scripts/test` installs what they need. C sources are in `tests/c`.
+
+#[allow(dead_code, unused_imports)]
+mod harness;
+
+mod linking;
