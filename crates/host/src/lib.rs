@@ -3,5 +3,6 @@
 pub mod control;
 pub mod environment;
 pub mod files;
+pub mod narrow;
 pub mod protocol;
 pub mod shared;

@@ -8,13 +8,11 @@ use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 use wire::{Address, Gid, Guid, Lid, Mtu, PKey, Qpn};
 
+pub use wire::{LinkKind, NodeId, PortChange, PortState};
+
 /// A process that has opened the device. A fabric never reuses an id, and 0 is nobody.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct MemberId(pub u32);
-
-/// A host or switch of the fabric. Without a topology there is only node 0.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct NodeId(pub u32);
 
 /// The QP numbers that share their top ten bits, all owned by one member.
 ///
@@ -130,39 +128,12 @@ pub struct LinkOffer {
     pub node: NodeId,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum PortChange {
-    Active,
-    Down,
-    Lid,
-    PKeys,
-    Gids,
-    SubnetManager,
-    ClientReregister,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeviceDescription {
     pub node_guid: Guid,
     pub system_image_guid: Guid,
     /// Port 1 comes first.
     pub ports: Vec<PortDescription>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum LinkKind {
-    Roce,
-    InfiniBand,
-    OmniPath,
-}
-
-/// The discriminants are InfiniBand's codes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum PortState {
-    Down = 1,
-    Init = 2,
-    Armed = 3,
-    Active = 4,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -24,6 +24,11 @@ impl Lid {
         }
     }
 
+    /// Undoes [`Self::from_short`]. An extended LID keeps only its low 16 bits.
+    pub const fn to_short(self) -> u16 {
+        if self.is_multicast() { self.0 as u16 | 0xc000 } else { self.0 as u16 }
+    }
+
     pub const fn is_multicast(self) -> bool {
         self.0 >= Self::FIRST_MULTICAST.0 && self.0 != Self::PERMISSIVE.0
     }
@@ -54,9 +59,23 @@ pub struct Gid(pub [u8; 16]);
 
 impl Gid {
     pub const ZERO: Self = Self([0; 16]);
+    /// The subnet prefix that a port has until a subnet manager gives it another.
+    pub const DEFAULT_PREFIX: u64 = 0xfe80 << 48;
+    const OPA_OUI: u64 = 0x00_066a;
 
     pub const fn new(subnet_prefix: u64, interface_id: u64) -> Self {
         Self(((subnet_prefix as u128) << 64 | interface_id as u128).to_be_bytes())
+    }
+
+    /// The GID that carries an Omni-Path LID whole through interfaces with 16 bits for it.
+    pub const fn opa(subnet_prefix: u64, lid: Lid) -> Self {
+        Self::new(subnet_prefix, Self::OPA_OUI << 40 | lid.0 as u64)
+    }
+
+    /// The LID in an OPA GID. Only on an Omni-Path port does it mean one.
+    pub const fn opa_lid(self) -> Option<Lid> {
+        let id = self.interface_id();
+        if id >> 40 == Self::OPA_OUI { Some(Lid(id as u32)) } else { None }
     }
 
     pub const fn subnet_prefix(self) -> u64 {
@@ -97,6 +116,8 @@ pub struct PKey(pub u16);
 
 impl PKey {
     pub const DEFAULT: Self = Self(0xffff);
+    /// Limited membership of the default partition, which Omni-Path keeps for management.
+    pub const LIMITED_DEFAULT: Self = Self(0x7fff);
 
     pub const fn partition(self) -> u16 {
         self.0 & 0x7fff
@@ -141,6 +162,14 @@ mod tests {
         assert_eq!(Lid::from_short(0xbfff), Lid(0xbfff));
         assert_eq!(Lid::from_short(0xc001), Lid(0xf000_0001));
         assert_eq!(Lid::from_short(0xffff), Lid::PERMISSIVE);
+    }
+
+    #[test]
+    fn an_opa_gid_holds_the_whole_lid() {
+        let gid = Gid::opa(Gid::DEFAULT_PREFIX, Lid(0x1_0001));
+        assert_eq!(gid.interface_id(), 0x0006_6a00_0001_0001);
+        assert_eq!(gid.opa_lid(), Some(Lid(0x1_0001)));
+        assert_eq!(Gid::new(Gid::DEFAULT_PREFIX, 0x1_0001).opa_lid(), None);
     }
 
     #[test]
