@@ -1,1 +1,16 @@
-//! The daemon that joins programs into a fabric.
+//! The daemon that joins programs into a fabric: one thread that never waits for a program.
+
+mod assembly;
+mod daemon;
+pub mod files;
+mod members;
+mod outbox;
+mod poller;
+mod ports;
+mod requests;
+mod roce;
+mod sysfs;
+mod traffic;
+
+pub use assembly::StartError;
+pub use daemon::Daemon;

@@ -83,6 +83,11 @@ impl Connection {
         self.collect(RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT)
     }
 
+    /// Like [`try_receive`](Self::try_receive), but leaves the message in the socket.
+    pub fn try_peek<T: DeserializeOwned>(&self) -> Result<(T, Vec<OwnedFd>)> {
+        self.collect(RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT | RecvFlags::PEEK)
+    }
+
     /// Sends a request and waits for its reply. One thread at a time may call.
     pub fn call(
         &self,

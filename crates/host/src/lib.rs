@@ -1,8 +1,11 @@
 //! What softhca needs from the operating system. The home of `unsafe`, with `preload`.
 
 pub mod control;
+pub mod device;
 pub mod environment;
 pub mod files;
+pub mod interfaces;
 pub mod narrow;
+pub mod process;
 pub mod protocol;
 pub mod shared;

@@ -61,7 +61,7 @@ pub enum Request {
     /// Brings the counters in the node's sysfs tree up to date. Answered by [`Reply::Done`].
     RefreshCounters { node: NodeId },
     /// The command line's first word to a fabric. Answered by [`Reply::Attached`], or by
-    /// closing if the fabric is unused and gives way to one with these options.
+    /// closing if the fabric has just ended.
     ///
     /// May carry a pidfd: the fabric then lives at least as long as that process.
     Attach { options: FabricOptions, node: Option<String> },

@@ -1,0 +1,242 @@
+//! The event loop, and what keeps a fabric alive.
+
+use crate::assembly::{StartError, assemble, with_defaults};
+use crate::files::{Context, Drivers, Files};
+use crate::members::Members;
+use crate::poller::{Poller, Ready, Serial, Source};
+use crate::ports::SharedPorts;
+use crate::sysfs::Trees;
+use host::control::{Connection, Listener};
+use host::files::FileId;
+use host::protocol::{FabricOptions, MemberId};
+use rustc_hash::FxHashMap;
+use rustix::fd::OwnedFd;
+use rustix::io::Errno;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+/// How long to stop accepting when descriptors have run out.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+/// More than a socket holds, yet a program that never pauses cannot starve the others.
+const MOST_MESSAGES_AT_ONCE: usize = 1024;
+
+pub(crate) struct Client {
+    pub connection: Connection,
+    /// A program that `run` started, or one of its descendants, holds the other end.
+    pub attached: bool,
+    pub member: Option<MemberId>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Lifetime {
+    /// Waiting for whoever started it.
+    New,
+    WhileUsed,
+    UntilDown,
+    Over,
+}
+
+/// Fields drop in order: the files go before the name is free, and the name before a client
+/// learns that the fabric has ended.
+pub struct Daemon {
+    pub(crate) trees: Trees,
+    pub(crate) ports: SharedPorts,
+    pub(crate) drivers: Drivers,
+    pub(crate) members: Members,
+    pub(crate) files: Files,
+    listener: Listener,
+    pub(crate) clients: FxHashMap<Serial, Client>,
+    processes: FxHashMap<Serial, OwnedFd>,
+    pub(crate) poller: Poller,
+    pub(crate) options: FabricOptions,
+    pub(crate) lifetime: Lifetime,
+    last_serial: Serial,
+    accept_resumes: Option<Instant>,
+}
+
+impl Daemon {
+    /// Sets up a fabric whose files go in a new directory under `parent`.
+    pub fn new(
+        listener: Listener,
+        options: FabricOptions,
+        parent: PathBuf,
+    ) -> Result<Self, StartError> {
+        let options = with_defaults(options);
+        let (ports, drivers) = assemble(&options)?;
+        let poller = Poller::new()?;
+        poller.watch_input(&listener, Source::Listener)?;
+        if let Some(descriptor) = ports.borrow().descriptor() {
+            poller.watch_input(descriptor, Source::Ports)?;
+        }
+        Ok(Self {
+            trees: Trees::new(&parent)?,
+            ports,
+            drivers,
+            members: Members::new()?,
+            files: Files::default(),
+            listener,
+            clients: FxHashMap::default(),
+            processes: FxHashMap::default(),
+            poller,
+            options,
+            lifetime: Lifetime::New,
+            last_serial: 0,
+            accept_resumes: None,
+        })
+    }
+
+    /// Serves until the fabric is unused or taken down.
+    pub fn run(mut self) -> std::io::Result<()> {
+        let mut batch = Vec::new();
+        self.accept();
+        while self.is_needed() {
+            let timeout = self.deadline().map(|due| due.saturating_duration_since(Instant::now()));
+            self.poller.wait(timeout, &mut batch)?;
+            // What a program closed must be gone before its next request, or its successor's.
+            batch.retain(|&ready| !self.handle_ending(ready));
+            if !self.is_needed() {
+                break;
+            }
+            for ready in &batch {
+                self.handle(ready.source);
+            }
+            self.expire();
+            self.publish();
+        }
+        Ok(())
+    }
+
+    fn is_needed(&self) -> bool {
+        match self.lifetime {
+            Lifetime::New => !self.clients.is_empty(),
+            Lifetime::WhileUsed => {
+                !(self.processes.is_empty() && self.members.is_empty() && self.files.is_empty())
+                    || self.clients.values().any(|client| client.attached)
+            }
+            Lifetime::UntilDown => true,
+            Lifetime::Over => false,
+        }
+    }
+
+    /// Returns whether `ready` told of an ending.
+    fn handle_ending(&mut self, ready: Ready) -> bool {
+        match ready.source {
+            Source::Client(serial) if ready.hung_up => self.disconnect(serial),
+            Source::File(file) if ready.hung_up => self.close_file(file),
+            Source::Process(serial) => {
+                if let Some(pidfd) = self.processes.remove(&serial) {
+                    self.poller.forget(pidfd);
+                }
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    fn handle(&mut self, source: Source) {
+        match source {
+            Source::Listener => self.accept(),
+            Source::Ports => self.ports.borrow_mut().refresh(),
+            Source::Client(serial) => self.serve(serial),
+            Source::Notices(member) => self.members.flush_notices(member),
+            Source::File(file) => self.receive_messages(file),
+            Source::Process(_) => {}
+        }
+    }
+
+    fn accept(&mut self) {
+        loop {
+            match self.listener.accept() {
+                Ok(connection) => {
+                    let serial = self.next_serial();
+                    if self.poller.watch_input(&connection, Source::Client(serial)).is_ok() {
+                        self.clients
+                            .insert(serial, Client { connection, attached: false, member: None });
+                    }
+                }
+                Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS) => {
+                    self.poller.forget(&self.listener);
+                    self.accept_resumes = Some(Instant::now() + ACCEPT_PAUSE);
+                    return;
+                }
+                Err(_) => return,
+            }
+        }
+    }
+
+    pub(crate) fn disconnect(&mut self, serial: Serial) {
+        if let Some(Client { member: Some(member), .. }) = self.clients.remove(&serial) {
+            self.members.depart(member, &mut *self.ports.borrow_mut());
+            self.trees.show_counters(&self.members.totals);
+        }
+    }
+
+    /// Keeps the fabric alive for as long as a process, whatever descriptors it closes.
+    pub(crate) fn watch_process(&mut self, pidfd: OwnedFd) -> rustix::io::Result<()> {
+        let serial = self.next_serial();
+        self.poller.watch_input(&pidfd, Source::Process(serial))?;
+        self.processes.insert(serial, pidfd);
+        Ok(())
+    }
+
+    /// Hands a management file's posted messages to its driver, with the counters up to date.
+    pub(crate) fn receive_messages(&mut self, file: FileId) {
+        let Ok(driver) = self.files.device(file).and_then(|device| self.drivers.of(device)) else {
+            return;
+        };
+        let mut cx = Context { now: Instant::now(), files: &mut self.files };
+        for _ in 0..MOST_MESSAGES_AT_ONCE {
+            let Some(message) = cx.files.next_message(file) else { break };
+            self.members.settle(&mut *self.ports.borrow_mut());
+            driver.receive(&mut cx, file, message);
+        }
+    }
+
+    fn close_file(&mut self, file: FileId) {
+        self.receive_messages(file);
+        if let Some(Ok(driver)) = self.files.remove(file).map(|device| self.drivers.of(device)) {
+            driver.close(&mut Context { now: Instant::now(), files: &mut self.files }, file);
+        }
+    }
+
+    fn deadline(&mut self) -> Option<Instant> {
+        let counters = self.trees.counters_due().filter(|_| !self.members.is_empty());
+        let drivers = self.drivers.all().filter_map(|driver| driver.deadline());
+        drivers.chain(counters).chain(self.accept_resumes).min()
+    }
+
+    fn expire(&mut self) {
+        let now = Instant::now();
+        let is_due = |deadline: Option<Instant>| deadline.is_some_and(|due| due <= now);
+        for driver in self.drivers.all().filter(|driver| is_due(driver.deadline())) {
+            driver.expire(&mut Context { now, files: &mut self.files });
+        }
+        if is_due(self.trees.counters_due()) {
+            self.refresh_counters();
+        }
+        if is_due(self.accept_resumes) {
+            let watched = self.poller.watch_input(&self.listener, Source::Listener);
+            self.accept_resumes = watched.is_err().then(|| now + ACCEPT_PAUSE);
+        }
+    }
+
+    pub(crate) fn refresh_counters(&mut self) {
+        self.members.settle(&mut *self.ports.borrow_mut());
+        self.trees.show_counters(&self.members.totals);
+    }
+
+    /// Lets programs see what has changed: first the ports, then the events that may tell of it.
+    pub(crate) fn publish(&mut self) {
+        let changes = self.ports.borrow_mut().take_changes();
+        if let Some(events) = changes {
+            self.trees.show_ports(&*self.ports.borrow());
+            self.members.announce(&events);
+        }
+        self.files.flush(&self.poller);
+    }
+
+    fn next_serial(&mut self) -> Serial {
+        self.last_serial = self.last_serial.wrapping_add(1);
+        self.last_serial
+    }
+}

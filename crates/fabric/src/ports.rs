@@ -1,0 +1,52 @@
+//! What the daemon needs to know of a fabric's nodes and links, whatever their kind.
+
+use crate::traffic::Volume;
+use host::protocol::{DeviceDescription, NodeId, PortChange, Route};
+use rustix::fd::BorrowedFd;
+use std::cell::RefCell;
+use std::rc::Rc;
+use wire::Address;
+
+/// The daemon and its drivers each borrow the ports for the length of one call.
+pub type SharedPorts = Rc<RefCell<dyn Ports>>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PortEvent {
+    pub node: NodeId,
+    pub port: u8,
+    pub change: PortChange,
+}
+
+pub trait Ports {
+    /// The host that `--node` names, or the default one; else the reason why not.
+    fn find_node(&self, name: Option<&str>) -> Result<NodeId, String>;
+
+    /// `None` unless `node` is a host of this fabric.
+    fn describe(&self, node: NodeId) -> Option<DeviceDescription>;
+
+    /// The node's description, as `node_desc` shows it.
+    fn node_name(&self, node: NodeId) -> String;
+
+    /// Where packets from `node` to `address` end up. The daemon fills in the meter and a
+    /// group's members.
+    fn route(&self, node: NodeId, address: &Address) -> Route;
+
+    /// Whether a multicast from `node` to `address` arrives at a subscribed port.
+    fn floods(&self, _node: NodeId, _address: &Address, _subscriber: (NodeId, u8)) -> bool {
+        true
+    }
+
+    /// `Some` if a description or a route may have changed since the last call.
+    fn take_changes(&mut self) -> Option<Vec<PortEvent>>;
+
+    /// Hears what `node` has sent to `address`, and got back, since the last call. All traffic
+    /// is reported before a management file is operated.
+    fn carry(&mut self, _node: NodeId, _address: &Address, _sent: Volume, _returned: Volume) {}
+
+    /// A descriptor that becomes readable when [`refresh`](Self::refresh) has work to do.
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn refresh(&mut self) {}
+}

@@ -1,0 +1,146 @@
+//! Sums what members count in their ledgers, so that it outlives them.
+
+use crate::ports::Ports;
+use host::protocol::{NodeId, Reach};
+use host::shared::{Counter, Ledger, Segment};
+use rustc_hash::FxHashMap;
+use std::ops::{AddAssign, Sub};
+use wire::{Address, GlobalRoute};
+
+/// An amount of traffic. Bytes are payload only.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Volume {
+    pub packets: u64,
+    pub bytes: u64,
+}
+
+impl AddAssign for Volume {
+    fn add_assign(&mut self, other: Self) {
+        self.packets = self.packets.wrapping_add(other.packets);
+        self.bytes = self.bytes.wrapping_add(other.bytes);
+    }
+}
+
+impl Sub for Volume {
+    type Output = Self;
+
+    fn sub(self, earlier: Self) -> Self {
+        Self {
+            packets: self.packets.wrapping_sub(earlier.packets),
+            bytes: self.bytes.wrapping_sub(earlier.bytes),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PortTraffic {
+    pub sent: Volume,
+    pub received: Volume,
+}
+
+type Counts = [u64; Counter::ALL.len()];
+
+/// Everything counted since the fabric started, up to each account's last settlement.
+#[derive(Default)]
+pub struct Totals {
+    ports: FxHashMap<(NodeId, u8), PortTraffic>,
+    counts: FxHashMap<NodeId, Counts>,
+}
+
+impl Totals {
+    pub fn port(&self, node: NodeId, port: u8) -> PortTraffic {
+        self.ports.get(&(node, port)).copied().unwrap_or_default()
+    }
+
+    pub fn count(&self, node: NodeId, counter: Counter) -> u64 {
+        self.counts.get(&node).map_or(0, |counts| counts[counter as usize])
+    }
+
+    pub fn add_traffic(&mut self, node: NodeId, port: u8, sent: Volume, received: Volume) {
+        let traffic = self.ports.entry((node, port)).or_default();
+        traffic.sent += sent;
+        traffic.received += received;
+    }
+
+    pub fn add_count(&mut self, node: NodeId, counter: Counter, amount: u64) {
+        self.counts.entry(node).or_insert([0; _])[counter as usize] += amount;
+    }
+}
+
+struct Reading {
+    address: Address,
+    /// The port of this fabric that the address last led to.
+    destination: Option<(NodeId, u8)>,
+    sent: Volume,
+    returned: Volume,
+}
+
+/// A member's ledger, and how much of it is already in the totals.
+pub struct Account {
+    ledger: Segment<Ledger>,
+    counts: Counts,
+    meters: FxHashMap<Address, u16>,
+    readings: Vec<Reading>,
+}
+
+impl Account {
+    pub fn new(ledger: Segment<Ledger>) -> Self {
+        Self { ledger, counts: [0; _], meters: FxHashMap::default(), readings: Vec::new() }
+    }
+
+    /// The meter for traffic to `address`. When all are taken, new addresses share the last.
+    pub fn meter(&mut self, address: &Address, reach: &Reach) -> u16 {
+        // These fields do not choose the way, and a program may vary them without end.
+        let global = address.global.map(|global| GlobalRoute {
+            flow_label: 0,
+            hop_limit: 0,
+            traffic_class: 0,
+            ..global
+        });
+        let address = Address { static_rate: 0, global, ..*address };
+        let meter = match (self.meters.get(&address), u16::try_from(self.readings.len())) {
+            (Some(&meter), _) => meter,
+            (None, Err(_)) => return u16::MAX,
+            (None, Ok(meter)) => {
+                let (sent, returned) = Default::default();
+                self.readings.push(Reading { address, destination: None, sent, returned });
+                self.meters.insert(address, meter);
+                meter
+            }
+        };
+        self.readings[usize::from(meter)].destination = match *reach {
+            Reach::Port { node, port } => Some((node, port)),
+            _ => None,
+        };
+        meter
+    }
+
+    /// Moves what the member has counted since last time into `totals` and `ports`.
+    pub fn settle(&mut self, node: NodeId, totals: &mut Totals, ports: &mut dyn Ports) {
+        for (&counter, seen) in Counter::ALL.iter().zip(&mut self.counts) {
+            let count = self.ledger.counter(counter).get();
+            if count != *seen {
+                totals.add_count(node, counter, count.saturating_sub(*seen));
+                *seen = count;
+            }
+        }
+        for (reading, index) in self.readings.iter_mut().zip(0..=u16::MAX) {
+            let meter = self.ledger.meter(index);
+            let sent = Volume { packets: meter.sent_packets.get(), bytes: meter.sent_bytes.get() }
+                - reading.sent;
+            let returned =
+                Volume { packets: meter.returned_packets.get(), bytes: meter.returned_bytes.get() }
+                    - reading.returned;
+            if (sent, returned) == Default::default() {
+                continue;
+            }
+            reading.sent += sent;
+            reading.returned += returned;
+            totals.add_traffic(node, reading.address.port, sent, returned);
+            if let Some((peer, port)) = reading.destination {
+                totals.add_traffic(peer, port, returned, sent);
+            }
+            ports.carry(node, &reading.address, sent, returned);
+        }
+    }
+}
