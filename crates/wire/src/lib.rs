@@ -2,10 +2,14 @@
 #![forbid(unsafe_code)]
 
 mod address;
+mod counter;
+pub mod grh;
 pub mod mad;
 mod numbers;
+pub mod packet;
 mod port;
 
 pub use address::{Address, Gid, GlobalRoute, Guid, Lid, PKey};
+pub use counter::Counter;
 pub use numbers::{Key, Mtu, Psn, QKey, Qpn};
 pub use port::{LinkKind, NodeId, PortChange, PortState};

@@ -1,0 +1,35 @@
+//! What can happen to packets, by name.
+
+macro_rules! counters {
+    ($($variant:ident = $name:literal,)*) => {
+        /// Something that happens to packets, beyond being sent.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Counter { $($variant,)* }
+
+        impl Counter {
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            /// The file name under `hw_counters`.
+            pub const fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+        }
+    };
+}
+
+counters! {
+    Duplicate = "duplicate_request",
+    OutOfSequence = "out_of_sequence",
+    OutOfBuffer = "out_of_buffer",
+    Retransmission = "retransmissions",
+    UnknownQp = "drop_unknown_qp",
+    QpNotReady = "drop_qp_not_ready",
+    WrongService = "drop_wrong_service",
+    WrongSource = "drop_wrong_source",
+    WrongPKey = "drop_wrong_pkey",
+    WrongQKey = "drop_wrong_qkey",
+    InvalidRequest = "drop_invalid_request",
+    StrayResponse = "drop_stray_response",
+    Malformed = "drop_malformed",
+    NoRoute = "drop_no_route",
+}
