@@ -1,1 +1,48 @@
 //! What verbs mean: queue pairs, keys and reliability, without I/O or a clock.
+//!
+//! A [`QueuePair`] has three roles. Its *requester* turns posted work into packets, its
+//! *completer* turns responses into completions, and its *responder* executes the peer's requests.
+//! It reaches memory and queues through a [`Device`], and sends through a [`Carrier`].
+//!
+//! A packet here may carry many MTUs of payload and so stand for many PSNs. Shared memory moves
+//! such a packet whole and a network cuts it up, so both paths run the same logic.
+//!
+//! The caller's part: after [`QueuePair::post_send`], [`QueuePair::receive`],
+//! [`QueuePair::modify`] or [`QueuePair::tick`], call [`QueuePair::transmit`]; and call `tick`
+//! about once a millisecond, or at the deadline it last returned, while
+//! [`QueuePair::needs_tick`].
+#![forbid(unsafe_code)]
+
+mod attributes;
+mod completer;
+mod completion;
+mod congestion;
+mod error;
+mod memory;
+mod queue_pair;
+mod receive_queue;
+mod replies;
+mod requester;
+mod responder;
+mod surroundings;
+mod timer;
+mod transitions;
+mod work;
+
+pub mod limits;
+
+pub use attributes::{AttributeMask, Attributes, Capacities, QpKind, QpState};
+pub use completion::{Completion, CompletionKind, Origin, Slot, Status};
+pub use congestion::{CongestionWindow, Feedback};
+pub use error::{Error, ErrorKind, Failure};
+pub use memory::{Access, Denial, Pd, Region, RegionKind, Sge, Span, Spans};
+pub use queue_pair::{QpConfig, QueuePair, Receives};
+pub use receive_queue::{Receive, ReceiveQueue};
+pub use surroundings::{
+    Arrival, AtomicOperation, Carrier, Cq, Device, Packet, QpEvent, Shortcut, Srq, SrqBinding, Xrcd,
+};
+pub use timer::Patience;
+pub use work::{Action, Bind, Datagram, Path, SendFlags, SendRequest, Target};
+
+#[cfg(test)]
+mod tests;

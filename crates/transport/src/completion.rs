@@ -1,0 +1,107 @@
+//! Completions. The discriminants are those of `verbs.h`.
+
+use crate::Srq;
+use std::fmt;
+use wire::packet::Extra;
+use wire::{Lid, Qpn};
+
+macro_rules! statuses {
+    ($($variant:ident = $code:literal $name:literal,)*) => {
+        /// `enum ibv_wc_status`.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[repr(u8)]
+        pub enum Status { $($variant = $code,)* }
+
+        impl Status {
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            /// Its name in C, without `IBV_WC_`.
+            pub const fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+        }
+    };
+}
+
+statuses! {
+    Success = 0 "SUCCESS",
+    LocalLength = 1 "LOC_LEN_ERR",
+    LocalQpOperation = 2 "LOC_QP_OP_ERR",
+    LocalProtection = 4 "LOC_PROT_ERR",
+    Flushed = 5 "WR_FLUSH_ERR",
+    WindowBind = 6 "MW_BIND_ERR",
+    BadResponse = 7 "BAD_RESP_ERR",
+    LocalAccess = 8 "LOC_ACCESS_ERR",
+    RemoteInvalidRequest = 9 "REM_INV_REQ_ERR",
+    RemoteAccess = 10 "REM_ACCESS_ERR",
+    RemoteOperation = 11 "REM_OP_ERR",
+    RetryExceeded = 12 "RETRY_EXC_ERR",
+    RnrRetryExceeded = 13 "RNR_RETRY_EXC_ERR",
+    Fatal = 19 "FATAL_ERR",
+    General = 21 "GENERAL_ERR",
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "IBV_WC_{}", self.name())
+    }
+}
+
+/// `enum ibv_wc_opcode`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum CompletionKind {
+    Send = 0,
+    Write = 1,
+    Read = 2,
+    CompareSwap = 3,
+    FetchAdd = 4,
+    Bind = 5,
+    Invalidate = 6,
+    Flush = 8,
+    AtomicWrite = 9,
+    Receive = 128,
+    ReceiveWrite = 129,
+}
+
+/// Who sent a received message, and how it came.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Origin {
+    pub qp: Qpn,
+    pub lid: Lid,
+    pub pkey_index: u16,
+    /// On RoCE this says, as mlx5 does, that the network header is IPv6 (1) or IPv4 (2).
+    pub service_level: u8,
+    pub path_bits: u8,
+    pub has_grh: bool,
+}
+
+/// The queue space that polling a completion frees. As on hardware, nothing else frees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Slot {
+    /// This many send requests: the completed one and the unsignalled ones before it.
+    Sends(u32),
+    Receive,
+    SharedReceive(Srq),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Completion {
+    pub id: u64,
+    pub status: Status,
+    pub kind: CompletionKind,
+    pub solicited: bool,
+    pub qp: Qpn,
+    pub length: u32,
+    pub extra: Extra,
+    pub origin: Origin,
+    pub slot: Slot,
+}
+
+impl Completion {
+    #[inline]
+    pub(crate) fn new(id: u64, status: Status, kind: CompletionKind, qp: Qpn, slot: Slot) -> Self {
+        let (extra, origin) = (Extra::None, Origin::default());
+        Self { id, status, kind, solicited: false, qp, length: 0, extra, origin, slot }
+    }
+}

@@ -1,0 +1,45 @@
+//! Why a verb was refused, and why a request failed.
+
+use crate::{Action, Status};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    Invalid,
+    Full,
+    Unsupported,
+}
+
+/// A refused verb. Nothing has changed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{cause}")]
+pub struct Error {
+    pub kind: ErrorKind,
+    pub cause: String,
+}
+
+impl Error {
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, cause: std::fmt::Arguments<'_>) -> Box<Self> {
+        Box::new(Self { kind, cause: cause.to_string() })
+    }
+}
+
+/// Returns a refusal of the given kind unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $kind:ident, $($cause:tt)+) => {
+        if !$condition {
+            return Err($crate::Error::new($crate::ErrorKind::$kind, format_args!($($cause)+)));
+        }
+    };
+}
+pub(crate) use require;
+
+/// What went wrong on a queue pair, in words.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Failure {
+    /// The status of the completion, if the program gets one.
+    pub status: Option<Status>,
+    /// The send request that failed, and its length.
+    pub request: Option<(Action, u32)>,
+    pub cause: String,
+}

@@ -1,0 +1,244 @@
+//! Keys and rights: the one check that every access to registered memory goes through.
+
+use crate::Device;
+use bitflags::bitflags;
+use smallvec::SmallVec;
+use std::fmt;
+use wire::packet::RemoteAddress;
+use wire::{Key, Qpn};
+
+bitflags! {
+    /// `enum ibv_access_flags`.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Access: u32 {
+        const LOCAL_WRITE = 1;
+        const REMOTE_WRITE = 1 << 1;
+        const REMOTE_READ = 1 << 2;
+        const REMOTE_ATOMIC = 1 << 3;
+        const MW_BIND = 1 << 4;
+        const ZERO_BASED = 1 << 5;
+        const ON_DEMAND = 1 << 6;
+        const HUGETLB = 1 << 7;
+        const FLUSH_GLOBAL = 1 << 8;
+        const FLUSH_PERSISTENT = 1 << 9;
+    }
+}
+
+impl Access {
+    /// The rights that let bytes change.
+    pub const WRITING: Self =
+        Self::LOCAL_WRITE.union(Self::REMOTE_WRITE).union(Self::REMOTE_ATOMIC);
+}
+
+impl fmt::Display for Access {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write_flags(f, "IBV_ACCESS_", self)
+    }
+}
+
+/// Writes flags as a C programmer would.
+pub(crate) fn write_flags(
+    f: &mut fmt::Formatter<'_>,
+    prefix: &str,
+    flags: &impl bitflags::Flags,
+) -> fmt::Result {
+    let names: Vec<String> =
+        flags.iter_names().map(|(name, _)| format!("{prefix}{name}")).collect();
+    f.write_str(&names.join(" | "))
+}
+
+/// A protection domain.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Pd(pub u32);
+
+/// A scatter/gather element, laid out as `struct ibv_sge`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Sge {
+    pub address: u64,
+    pub length: u32,
+    pub key: u32,
+}
+
+/// Bytes of the owner's memory that a key has been found to cover.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    /// 0 in the null region, which reads as zeros and swallows writes.
+    pub address: u64,
+    pub length: u32,
+}
+
+pub type Spans = SmallVec<[Span; 4]>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RegionKind {
+    Memory,
+    Null,
+    /// A window of type 2 serves only the QP that bound it.
+    Window(Option<Qpn>),
+}
+
+/// What a key stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Region {
+    pub kind: RegionKind,
+    pub pd: Pd,
+    pub access: Access,
+    /// The address by which requests name the first byte.
+    pub iova: u64,
+    pub length: u64,
+    /// Where the first byte is in the owner's memory.
+    pub address: u64,
+    /// The CPU that its DMA handle names.
+    pub cpu: Option<u16>,
+}
+
+/// Why a key does not grant an access.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Denial {
+    #[error(
+        "key {0} names no region: it is wrong, or stale since its region was deregistered or invalidated"
+    )]
+    Unknown(Key),
+    #[error("key {0} belongs to another protection domain than the queue pair")]
+    OtherDomain(Key),
+    #[error("key {0} is a window that was bound through another queue pair")]
+    OtherQp(Key),
+    #[error("key {0} is a window, which only peers can use")]
+    NotLocal(Key),
+    #[error("key {0} lacks {1}")]
+    Lacks(Key, Access),
+    #[error(
+        "{length} bytes at {address:#x} lie outside key {key}, which covers {size} bytes at {iova:#x}"
+    )]
+    OutOfRange { key: Key, address: u64, length: u64, iova: u64, size: u64 },
+    #[error("the memory at {1:#x} under key {0} is unmapped or protected")]
+    Unmapped(Key, u64),
+}
+
+impl Region {
+    /// Checks an access through `key`, and returns where it starts in the owner's memory.
+    #[inline(always)]
+    pub fn grant(
+        &self,
+        key: Key,
+        pd: Pd,
+        needed: Access,
+        address: u64,
+        length: u64,
+    ) -> Result<u64, Denial> {
+        if self.pd != pd {
+            return Err(Denial::OtherDomain(key));
+        }
+        if !self.access.contains(needed) {
+            return Err(Denial::Lacks(key, needed.difference(self.access)));
+        }
+        match address.checked_sub(self.iova) {
+            _ if self.kind == RegionKind::Null => Ok(0),
+            Some(offset) if offset <= self.length && length <= self.length - offset => {
+                Ok(self.address + offset)
+            }
+            _ => {
+                Err(Denial::OutOfRange { key, address, length, iova: self.iova, size: self.length })
+            }
+        }
+    }
+
+    /// Checks a peer's access through `qp`, the owner's queue pair.
+    #[inline]
+    pub fn grant_remote(
+        &self,
+        remote: RemoteAddress,
+        length: u32,
+        needed: Access,
+        (pd, qp): (Pd, Qpn),
+    ) -> Result<Span, Denial> {
+        if matches!(self.kind, RegionKind::Window(Some(binder)) if binder != qp) {
+            return Err(Denial::OtherQp(remote.key));
+        }
+        let address = self.grant(remote.key, pd, needed, remote.address, length.into())?;
+        Ok(Span { address, length })
+    }
+}
+
+/// Finds the memory that a peer's request names, and makes sure that touching it is safe.
+#[inline]
+pub(crate) fn resolve_remote(
+    device: &mut impl Device,
+    remote: RemoteAddress,
+    length: u32,
+    needed: Access,
+    owner: (Pd, Qpn),
+) -> Result<Span, Denial> {
+    let region = device.region(remote.key).ok_or(Denial::Unknown(remote.key))?;
+    let span = region.grant_remote(remote, length, needed, owner)?;
+    prepare(device, remote.key, &region, span, needed, true)?;
+    Ok(span)
+}
+
+/// Finds `length` bytes of a request's own buffers, `offset` bytes in, and adds them to `spans`.
+#[inline(always)]
+pub(crate) fn resolve_local(
+    device: &mut impl Device,
+    sges: &[Sge],
+    (mut offset, mut length): (u32, u32),
+    pd: Pd,
+    needed: Access,
+    spans: &mut Spans,
+) -> Result<(), Denial> {
+    for sge in sges {
+        if length == 0 {
+            break;
+        }
+        if offset >= sge.length {
+            offset -= sge.length;
+            continue;
+        }
+        let key = Key(sge.key);
+        let region = device.region(key).ok_or(Denial::Unknown(key))?;
+        if matches!(region.kind, RegionKind::Window(_)) {
+            return Err(Denial::NotLocal(key));
+        }
+        // Like hardware, check only the bytes that move.
+        let part = length.min(sge.length - offset);
+        let start = sge.address.wrapping_add(offset.into());
+        let span =
+            Span { address: region.grant(key, pd, needed, start, part.into())?, length: part };
+        prepare(device, key, &region, span, needed, region.access.contains(Access::ON_DEMAND))?;
+        spans.push(span);
+        (offset, length) = (0, length - part);
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn prepare(
+    device: &mut impl Device,
+    key: Key,
+    region: &Region,
+    span: Span,
+    needed: Access,
+    may_be_unmapped: bool,
+) -> Result<(), Denial> {
+    let writes = needed.intersects(Access::WRITING);
+    if may_be_unmapped && !device.is_accessible(span, writes) {
+        return Err(Denial::Unmapped(key, span.address));
+    }
+    if let (true, Some(cpu)) = (writes, region.cpu) {
+        device.steer_to(cpu);
+    }
+    Ok(())
+}
+
+pub(crate) fn total_length(sges: &[Sge]) -> u64 {
+    sges.iter().map(|sge| u64::from(sge.length)).sum()
+}
+
+/// Copies the usual single element without a call to `memcpy`.
+#[inline(always)]
+pub(crate) fn copy_sges(sges: &[Sge]) -> SmallVec<[Sge; 2]> {
+    match *sges {
+        [only] => SmallVec::from_buf_and_len([only; 2], 1),
+        _ => SmallVec::from_slice(sges),
+    }
+}

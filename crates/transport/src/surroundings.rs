@@ -1,0 +1,131 @@
+//! What a queue pair asks of the world around it.
+
+use crate::{Access, Bind, Completion, Datagram, Origin, Pd, Receive, Region, Span};
+use wire::packet::{Header, RemoteAddress};
+use wire::{Counter, Key, Mtu, Psn, Qpn, grh};
+
+/// A completion queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Cq(pub u32);
+
+/// A shared receive queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Srq(pub u32);
+
+/// An XRC domain.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Xrcd(pub u32);
+
+/// The queue that a request's receive comes from, with its domain and completion queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SrqBinding {
+    pub srq: Srq,
+    pub pd: Pd,
+    pub cq: Cq,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QpEvent {
+    Fatal,
+    RequestError,
+    AccessError,
+    Established,
+    Drained,
+    LastWqeReached,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AtomicOperation {
+    CompareSwap { compare: u64, swap: u64 },
+    FetchAdd(u64),
+    Store(u64),
+}
+
+/// The adapter's memory, keys and queues.
+pub trait Device {
+    fn region(&self, key: Key) -> Option<Region>;
+    /// Whether the program still has the memory mapped, so that touching it cannot fault.
+    fn is_accessible(&mut self, span: Span, write: bool) -> bool;
+    /// Data is about to be placed in a region whose DMA handle names this CPU.
+    fn steer_to(&mut self, cpu: u16);
+    /// Scatters `bytes` over `spans`, which are as long in all. The last byte lands last.
+    fn place(&mut self, bytes: &[u8], spans: &[Span]);
+    fn fetch(&mut self, span: Span, bytes: &mut [u8]);
+    /// Changes an aligned word in one step, and returns what it held.
+    fn atomic(&mut self, address: u64, operation: AtomicOperation) -> u64;
+    /// Writes memory back to the file that it maps, if any.
+    fn persist(&mut self, address: u64, length: u64);
+    fn bind(&mut self, bind: &Bind, pd: Pd, qp: Qpn) -> Result<(), String>;
+    fn invalidate(&mut self, key: Key, pd: Pd, qp: Qpn) -> Result<(), String>;
+
+    /// The XRC shared receive queue with this number, if it belongs to the domain.
+    fn find_shared_queue(&self, domain: Xrcd, number: u32) -> Option<SrqBinding>;
+    fn take_shared_receive(&mut self, srq: Srq) -> Option<Receive>;
+    fn complete(&mut self, cq: Cq, completion: Completion);
+    fn raise(&mut self, qp: Qpn, event: QpEvent);
+    fn count(&mut self, counter: Counter);
+}
+
+/// A packet on its way out. Its payload may be many MTUs long.
+#[derive(Debug)]
+pub struct Packet<'a> {
+    pub header: &'a Header,
+    pub mtu: Mtu,
+    pub payload: &'a [Span],
+    pub length: u32,
+    pub datagram: Option<&'a Datagram>,
+}
+
+/// A packet that has arrived, without its padding.
+#[derive(Debug)]
+pub struct Arrival<'a> {
+    pub header: &'a Header,
+    pub payload: &'a [u8],
+    /// The sender's MTU, if the payload stands for several packets.
+    pub mtu: Option<Mtu>,
+    /// Only datagrams need this and the GRH.
+    pub origin: Origin,
+    pub grh: Option<&'a [u8; grh::LENGTH]>,
+}
+
+/// A one-sided request that a carrier may execute on the peer's memory by itself.
+#[derive(Debug)]
+pub struct Shortcut<'a> {
+    pub remote: RemoteAddress,
+    pub length: u32,
+    /// Remote write, read or atomic: this says which the request is.
+    pub needed: Access,
+    pub atomic: Option<AtomicOperation>,
+    pub local: &'a [Span],
+    /// The PSN that the peer must expect, and the one that it is to expect afterwards.
+    pub psns: (Psn, Psn),
+    /// How many requests wait behind this one.
+    pub backlog: usize,
+}
+
+/// The way from one queue pair to its peers.
+pub trait Carrier {
+    /// The most payload that one packet may carry, in MTUs.
+    fn burst(&self, mtu: Mtu) -> u32;
+
+    /// The most that one read request may ask for, in MTUs. A longer read is split.
+    fn read_burst(&self, _mtu: Mtu) -> u32 {
+        u32::MAX
+    }
+
+    /// How many more PSNs a reliable QP may put in flight now.
+    fn window(&self) -> u32 {
+        u32::MAX
+    }
+
+    /// A reliable QP has put this many more PSNs in flight.
+    fn launched(&mut self, _packets: u32) {}
+
+    /// Takes the packet, unless there is no room for it. A packet that is taken may yet be lost.
+    fn send(&mut self, packet: &Packet<'_>) -> bool;
+
+    /// Executes the request, unless anything at all speaks against it.
+    fn take_shortcut(&mut self, _shortcut: &Shortcut<'_>) -> bool {
+        false
+    }
+}
