@@ -2,8 +2,10 @@
 #![forbid(unsafe_code)]
 
 mod address;
+pub mod cm;
 mod counter;
 pub mod grh;
+mod layout;
 pub mod mad;
 mod numbers;
 pub mod packet;
