@@ -6,6 +6,7 @@ pub mod cm;
 mod counter;
 pub mod grh;
 mod layout;
+pub mod link;
 pub mod mad;
 mod numbers;
 pub mod packet;

@@ -83,6 +83,8 @@ pub enum Status {
     BadAttribute = 0x0c,
     /// A value in the attribute or its modifier is wrong.
     BadField = 0x1c,
+    /// From an Omni-Path PMA: the reply would not fit a MAD.
+    TooLarge = 0x100,
 }
 
 #[derive(
@@ -118,6 +120,7 @@ impl MadHeader {
     pub const INFINIBAND_VERSION: u8 = 1;
     /// Both the base version and the class version of Omni-Path's own MADs.
     pub const OPA_VERSION: u8 = 0x80;
+    const RETURNING: u16 = 0x8000;
 
     /// An InfiniBand header with no status and no modifier.
     pub fn new(
@@ -141,6 +144,22 @@ impl MadHeader {
     /// The header of `mad`, unless it is too short to have one.
     pub fn of(mad: &[u8]) -> Option<&Self> {
         Some(Self::ref_from_prefix(mad).ok()?.0)
+    }
+
+    pub fn of_mut(mad: &mut [u8]) -> Option<&mut Self> {
+        Some(Self::mut_from_prefix(mad).ok()?.0)
+    }
+
+    /// Whether this is a directed SMP on its way back.
+    pub fn is_returning(&self) -> bool {
+        self.class == Class::SUBNET_DIRECTED && self.status.get() & Self::RETURNING != 0
+    }
+
+    /// Turns the header of a Get or Set into that of its response.
+    pub fn answer(&mut self, outcome: Result<(), Status>) {
+        let direction = if self.class == Class::SUBNET_DIRECTED { Self::RETURNING } else { 0 };
+        self.method = Method::GET_RESPONSE;
+        self.status.set(direction | outcome.err().map_or(0, |status| status as u16));
     }
 
     pub const fn is_opa(&self) -> bool {
