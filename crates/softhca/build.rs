@@ -4,6 +4,7 @@
 //! Cargo cannot yet depend on another crate's artifact, so a second cargo builds an archive.
 //! We link that ourselves, because a `cdylib` gives its symbols no versions.
 
+use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -29,6 +30,7 @@ fn main() {
 
     if cfg!(clippy) {
         println!("cargo::rerun-if-changed=build.rs");
+        println!("cargo::rustc-env=SOFTHCA_LIBRARY_HASH=0");
         return fs::write(&library, []).expect("OUT_DIR is writable");
     }
     for source in SOURCES {
@@ -37,6 +39,10 @@ fn main() {
     let release = variable("PROFILE") == "release";
     let archive = compile(&workspace, &out, release);
     link(&archive, &write_version_script(&workspace, &out), &library, release);
+
+    let mut hasher = DefaultHasher::new();
+    hasher.write(&fs::read(&library).expect("the linker wrote it"));
+    println!("cargo::rustc-env=SOFTHCA_LIBRARY_HASH={:016x}", hasher.finish());
 }
 
 fn compile(workspace: &Path, out: &Path, release: bool) -> PathBuf {

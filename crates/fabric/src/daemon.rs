@@ -12,7 +12,7 @@ use host::protocol::{FabricOptions, MemberId};
 use rustc_hash::FxHashMap;
 use rustix::fd::OwnedFd;
 use rustix::io::Errno;
-use std::path::PathBuf;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 /// How long to stop accepting when descriptors have run out.
@@ -59,7 +59,7 @@ impl Daemon {
     pub fn new(
         listener: Listener,
         options: FabricOptions,
-        parent: PathBuf,
+        parent: &Path,
     ) -> Result<Self, StartError> {
         let options = with_defaults(options);
         let (ports, drivers) = assemble(&options)?;
@@ -69,7 +69,7 @@ impl Daemon {
             poller.watch_input(descriptor, Source::Ports)?;
         }
         Ok(Self {
-            trees: Trees::new(&parent)?,
+            trees: Trees::new(parent)?,
             ports,
             drivers,
             members: Members::new()?,

@@ -14,3 +14,4 @@ mod traffic;
 
 pub use assembly::StartError;
 pub use daemon::Daemon;
+pub use sysfs::remove_unlocked;

@@ -1,1 +1,3 @@
 //! The C boundary: libibverbs exports and libc wrappers.
+
+mod hooks;

@@ -1,3 +1,47 @@
 //! The `softhca` command.
 
-fn main() {}
+mod daemon;
+mod installation;
+mod lifecycle;
+mod options;
+mod run;
+
+use clap::{Parser, Subcommand};
+use options::{FabricArguments, FabricName};
+use std::process::ExitCode;
+
+/// The Linux RDMA stack in user space
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run an unmodified program with the device softhca0
+    Run(run::Options),
+    /// Start a fabric, and keep it alive between runs
+    Up(FabricArguments),
+    /// End a fabric
+    Down(FabricName),
+    /// Serve the fabric whose socket is standard input
+    #[command(hide = true)]
+    Daemon(daemon::Options),
+}
+
+fn main() -> ExitCode {
+    let result = match Arguments::parse().command {
+        Command::Run(options) => return run::run(options).unwrap_or_else(report),
+        Command::Up(fabric) => lifecycle::up(&fabric),
+        Command::Down(name) => lifecycle::down(&name),
+        Command::Daemon(options) => return daemon::run(&options),
+    };
+    result.map_or_else(report, |()| ExitCode::SUCCESS)
+}
+
+fn report(error: anyhow::Error) -> ExitCode {
+    eprintln!("softhca: {error:#}");
+    ExitCode::FAILURE
+}

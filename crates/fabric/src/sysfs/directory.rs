@@ -21,13 +21,7 @@ impl FabricDirectory {
         // Without this, another daemon's new directory could be found before it is locked.
         let turn = File::open(parent)?;
         turn.lock()?;
-        for entry in fs::read_dir(parent)?.flatten() {
-            if entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes())
-                && File::open(entry.path()).is_ok_and(|remains| remains.try_lock().is_ok())
-            {
-                let _ = fs::remove_dir_all(entry.path());
-            }
-        }
+        remove_unlocked(parent, PREFIX)?;
         let directory = tempfile::Builder::new().prefix(PREFIX).tempdir_in(parent)?;
         let lock = File::open(directory.path())?;
         lock.lock()?;
@@ -37,6 +31,18 @@ impl FabricDirectory {
     pub fn path(&self) -> &Path {
         self.directory.path()
     }
+}
+
+/// Removes the directories in `parent` whose names have `prefix` and that no process has locked.
+pub fn remove_unlocked(parent: &Path, prefix: &str) -> io::Result<()> {
+    for entry in fs::read_dir(parent)?.flatten() {
+        if entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes())
+            && File::open(entry.path()).is_ok_and(|remains| remains.try_lock().is_ok())
+        {
+            let _ = fs::remove_dir_all(entry.path());
+        }
+    }
+    Ok(())
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -5,6 +5,8 @@
 mod directory;
 mod layout;
 
+pub use directory::remove_unlocked;
+
 use crate::ports::Ports;
 use crate::traffic::Totals;
 use directory::{FabricDirectory, Mirror};

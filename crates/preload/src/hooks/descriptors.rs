@@ -1,0 +1,143 @@
+//! Wrappers for the calls that take a descriptor.
+
+use super::device::File;
+use super::table::{self, Kind};
+use super::{fail, last_errno, line, next, shielded};
+use libc::{c_int, c_ulong, c_void};
+use rustix::io::{Errno, Result};
+use std::slice;
+
+/// Repeats `attempt` for as long as it would block and the file allows waiting.
+///
+/// Peeking at the socket waits as the kernel's driver would: it honours `O_NONBLOCK` and
+/// `SA_RESTART`, and is a cancellation point.
+fn blocking(file: File, attempt: impl Fn() -> Result<usize> + Copy) -> isize {
+    loop {
+        match shielded(attempt) {
+            Ok(count) => return count as isize,
+            Err(Errno::AGAIN) => {}
+            Err(errno) => return fail(errno),
+        }
+        let mut token = 0u8;
+        // SAFETY: the buffer has that one byte.
+        match unsafe { next::recv()(file.descriptor, (&raw mut token).cast(), 1, libc::MSG_PEEK) } {
+            1 => {}
+            0 => return fail(Errno::NODEV),
+            _ => return fail(line::gone_is_no_device(last_errno())),
+        }
+    }
+}
+
+/// # Safety
+/// Unless it is null, `start` must be valid for `length` bytes.
+unsafe fn buffer<'a>(start: *mut c_void, length: usize) -> Result<&'a mut [u8]> {
+    match (length, start.is_null()) {
+        (0, _) => Ok(&mut []),
+        (_, true) => Err(Errno::FAULT),
+        // SAFETY: the caller's promise.
+        _ => Ok(unsafe { slice::from_raw_parts_mut(start.cast(), length) }),
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn write(
+    descriptor: c_int,
+    start: *const c_void,
+    length: usize,
+) -> isize {
+    // SAFETY: the arguments are the program's, under libc's contract.
+    unsafe {
+        match File::at(descriptor) {
+            None => next::write()(descriptor, start, length),
+            Some(_) if start.is_null() => fail(Errno::FAULT),
+            Some(file) => {
+                blocking(file, || file.write(slice::from_raw_parts(start.cast(), length)))
+            }
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn read(
+    descriptor: c_int,
+    start: *mut c_void,
+    length: usize,
+) -> isize {
+    // SAFETY: the arguments are the program's, under libc's contract.
+    unsafe {
+        match table::look_up(descriptor) {
+            Some((Kind::Device(device), id)) => {
+                let file = File { descriptor, id, device };
+                return blocking(file, || file.read(buffer(start, length)?));
+            }
+            Some((Kind::Counter, _)) => line::refresh_counters(),
+            None => {}
+        }
+        next::read()(descriptor, start, length)
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn __read_chk(
+    descriptor: c_int,
+    start: *mut c_void,
+    length: usize,
+    room: usize,
+) -> isize {
+    // SAFETY: the arguments are the program's, under libc's contract.
+    unsafe {
+        if length <= room && table::look_up(descriptor).is_some() {
+            read(descriptor, start, length)
+        } else {
+            next::__read_chk()(descriptor, start, length, room)
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn ioctl(
+    descriptor: c_int,
+    request: c_ulong,
+    argument: *mut c_void,
+) -> c_int {
+    let is_for_any_file = [libc::FIONBIO, libc::FIOCLEX, libc::FIONCLEX].contains(&request);
+    let length = (request >> 16 & 0x3fff) as usize;
+    // SAFETY: the arguments are the program's, and a request's number holds its argument's size.
+    unsafe {
+        match File::at(descriptor).filter(|_| !is_for_any_file) {
+            Some(file) => {
+                blocking(file, || file.ioctl(request as u32, buffer(argument, length)?)) as c_int
+            }
+            None => next::ioctl()(descriptor, request, argument),
+        }
+    }
+}
+
+macro_rules! duplicating {
+    ($($name:ident($($argument:ident: $type:ty),*) if $copies:expr;)*) => {$(
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C-unwind" fn $name(original: c_int, $($argument: $type),*) -> c_int {
+            // SAFETY: the arguments are the program's, under libc's contract.
+            let result = unsafe { next::$name()(original, $($argument),*) };
+            if result >= 0 && $copies { table::duplicated(original, result) } else { result }
+        }
+    )*};
+}
+
+duplicating! {
+    dup() if true;
+    dup2(copy: c_int) if true;
+    dup3(copy: c_int, flags: c_int) if true;
+    fcntl(command: c_int, argument: usize) if matches!(command, libc::F_DUPFD | libc::F_DUPFD_CLOEXEC);
+    fcntl64(command: c_int, argument: usize) if matches!(command, libc::F_DUPFD | libc::F_DUPFD_CLOEXEC);
+}
+
+/// The kernel's RDMA netlink would lead librdmacm to the host's real devices.
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int {
+    if (family, protocol) == (libc::AF_NETLINK, libc::NETLINK_RDMA) {
+        return fail(Errno::PROTONOSUPPORT);
+    }
+    // SAFETY: the arguments are plain numbers.
+    unsafe { next::socket()(family, kind, protocol) }
+}
