@@ -1,1 +1,3 @@
 //! Connection and subnet management, without I/O or a clock.
+
+pub mod cm;
