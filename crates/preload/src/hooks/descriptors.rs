@@ -71,7 +71,7 @@ pub unsafe extern "C-unwind" fn read(
                 return blocking(file, || file.read(buffer(start, length)?));
             }
             Some((Kind::Counter, _)) => line::refresh_counters(),
-            None => {}
+            _ => {}
         }
         next::read()(descriptor, start, length)
     }
@@ -130,14 +130,4 @@ duplicating! {
     dup3(copy: c_int, flags: c_int) if true;
     fcntl(command: c_int, argument: usize) if matches!(command, libc::F_DUPFD | libc::F_DUPFD_CLOEXEC);
     fcntl64(command: c_int, argument: usize) if matches!(command, libc::F_DUPFD | libc::F_DUPFD_CLOEXEC);
-}
-
-/// The kernel's RDMA netlink would lead librdmacm to the host's real devices.
-#[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int {
-    if (family, protocol) == (libc::AF_NETLINK, libc::NETLINK_RDMA) {
-        return fail(Errno::PROTONOSUPPORT);
-    }
-    // SAFETY: the arguments are plain numbers.
-    unsafe { next::socket()(family, kind, protocol) }
 }

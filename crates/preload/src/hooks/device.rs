@@ -38,7 +38,7 @@ impl File {
     pub fn at(descriptor: c_int) -> Option<Self> {
         match table::look_up(descriptor)? {
             (Kind::Device(device), id) => Some(Self { descriptor, id, device }),
-            (Kind::Counter, _) => None,
+            _ => None,
         }
     }
 

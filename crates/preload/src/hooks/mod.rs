@@ -31,6 +31,7 @@ macro_rules! next {
 mod descriptors;
 mod device;
 mod line;
+mod netlink;
 mod next;
 mod paths;
 mod redirect;

@@ -17,6 +17,7 @@ pub enum Kind {
     Device(DeviceFile),
     /// A sysfs counter, to be refreshed before each read.
     Counter,
+    Netlink,
 }
 
 impl Kind {
@@ -27,6 +28,7 @@ impl Kind {
             Self::Device(DeviceFile::Issm(number)) => [3, number],
             Self::Device(DeviceFile::Uverbs) => [4, 0],
             Self::Counter => [5, 0],
+            Self::Netlink => [6, 0],
         })
     }
 
@@ -36,7 +38,8 @@ impl Kind {
             [2, number] => Self::Device(DeviceFile::Umad(number)),
             [3, number] => Self::Device(DeviceFile::Issm(number)),
             [4, _] => Self::Device(DeviceFile::Uverbs),
-            _ => Self::Counter,
+            [5, _] => Self::Counter,
+            _ => Self::Netlink,
         }
     }
 }
