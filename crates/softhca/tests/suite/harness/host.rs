@@ -128,7 +128,7 @@ impl Host {
             .env_clear()
             .env("PATH", format!("{}/bin:{PATH}", home.display()))
             .env("HOME", home)
-            .env("XDG_RUNTIME_DIR", home)
+            .env("TMPDIR", home)
             .env("SOFTHCA_FABRIC", home.file_name().unwrap());
         Program::new(command, line)
     }
