@@ -2,6 +2,7 @@
 
 use crate::files::Drivers;
 use crate::ports::SharedPorts;
+use crate::rdma_cm::RdmaCm;
 use crate::roce::Roce;
 use host::protocol::{FabricOptions, LinkKind};
 use std::cell::RefCell;
@@ -23,11 +24,12 @@ impl From<rustix::io::Errno> for StartError {
 }
 
 pub fn assemble(options: &FabricOptions) -> Result<(SharedPorts, Drivers), StartError> {
-    let drivers = Drivers::default();
+    let mut drivers = Drivers::default();
     let ports: SharedPorts = match options.link.unwrap_or(LinkKind::Roce) {
         LinkKind::Roce => Rc::new(RefCell::new(Roce::new(options)?)),
         link => return Err(StartError::Options(format!("no fabric has {link:?} links"))),
     };
+    drivers.rdma_cm = Some(Box::new(RdmaCm::new(ports.clone())));
     Ok((ports, drivers))
 }
 

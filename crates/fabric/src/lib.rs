@@ -7,6 +7,7 @@ mod members;
 mod outbox;
 mod poller;
 mod ports;
+mod rdma_cm;
 mod requests;
 mod roce;
 mod sysfs;

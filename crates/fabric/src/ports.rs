@@ -5,7 +5,7 @@ use host::protocol::{DeviceDescription, NodeId, PortChange, Route};
 use rustix::fd::BorrowedFd;
 use std::cell::RefCell;
 use std::rc::Rc;
-use wire::Address;
+use wire::{Address, Gid};
 
 /// The daemon and its drivers each borrow the ports for the length of one call.
 pub type SharedPorts = Rc<RefCell<dyn Ports>>;
@@ -26,6 +26,9 @@ pub trait Ports {
 
     /// The node's description, as `node_desc` shows it.
     fn node_name(&self, node: NodeId) -> String;
+
+    /// The host and the port that have `gid` in their table.
+    fn locate(&self, gid: Gid) -> Option<(NodeId, u8)>;
 
     /// Where packets from `node` to `address` end up. The daemon fills in the meter and a
     /// group's members.

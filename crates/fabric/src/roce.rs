@@ -62,8 +62,7 @@ impl Roce {
     }
 
     fn reach(&self, destination: Gid) -> Reach {
-        let is_local =
-            destination != Gid::ZERO && self.port.gids.iter().any(|entry| entry.gid == destination);
+        let is_local = self.locate(destination).is_some();
         if destination.is_multicast() {
             Reach::Group { members: Vec::new(), network: false }
         } else if is_local || destination.to_ip().is_loopback() {
@@ -91,6 +90,11 @@ impl Ports for Roce {
 
     fn node_name(&self, _node: NodeId) -> String {
         format!("{} {}", rustix::system::uname().nodename().to_string_lossy(), host::device::NAME)
+    }
+
+    fn locate(&self, gid: Gid) -> Option<(NodeId, u8)> {
+        let known = gid != Gid::ZERO && self.port.gids.iter().any(|entry| entry.gid == gid);
+        known.then_some((NODE, PORT))
     }
 
     fn route(&self, _node: NodeId, address: &Address) -> Route {

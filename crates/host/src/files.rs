@@ -72,3 +72,23 @@ impl From<rustix::io::Result<Vec<u8>>> for Outcome {
         }
     }
 }
+
+/// What the bytes of an [`Outcome`] hold after a write to [`DeviceFile::RdmaCm`].
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct CommandResult {
+    /// Where in the program's memory `bytes` belong.
+    pub address: u64,
+    pub bytes: Vec<u8>,
+    /// Why the command failed, or why the event that it fetched reports a failure.
+    pub cause: Option<String>,
+}
+
+impl CommandResult {
+    pub fn into_outcome(self, errno: i32) -> Outcome {
+        Outcome { errno, bytes: postcard::to_allocvec(&self).expect("a vector can grow") }
+    }
+
+    pub fn of(outcome: &Outcome) -> rustix::io::Result<Self> {
+        postcard::from_bytes(&outcome.bytes).map_err(|_| rustix::io::Errno::PROTO)
+    }
+}

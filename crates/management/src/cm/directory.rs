@@ -13,8 +13,8 @@ pub trait Directory {
     /// The port, on any node, that has `gid` and belongs to the partition of `pkey`.
     fn port_with_gid(&self, gid: Gid, pkey: PKey) -> Option<LocalPort>;
 
-    /// The address from which this host would send to `destination`, or why there is none.
-    fn source_for(&self, destination: IpAddr) -> Result<IpAddr, String>;
+    /// The address from which `node` would send to `destination`, or why there is none.
+    fn source_for(&self, node: NodeId, destination: IpAddr) -> Result<IpAddr, String>;
 
     /// The path to a unicast GID, or why there is none.
     fn path(&self, from: &LocalPort, to: Gid) -> Result<Path, String>;

@@ -2,7 +2,8 @@
 
 use super::device::File;
 use super::table::{self, Kind};
-use super::{fail, last_errno, line, next, shielded};
+use super::{fail, last_errno, line, next, shielded, ucma};
+use host::files::DeviceFile;
 use libc::{c_int, c_ulong, c_void};
 use rustix::io::{Errno, Result};
 use std::slice;
@@ -50,6 +51,9 @@ pub unsafe extern "C-unwind" fn write(
         match File::at(descriptor) {
             None => next::write()(descriptor, start, length),
             Some(_) if start.is_null() => fail(Errno::FAULT),
+            Some(file) if file.device == DeviceFile::RdmaCm => {
+                blocking(file, || ucma::write(file, slice::from_raw_parts(start.cast(), length)))
+            }
             Some(file) => {
                 blocking(file, || file.write(slice::from_raw_parts(start.cast(), length)))
             }

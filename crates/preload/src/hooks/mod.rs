@@ -37,6 +37,7 @@ mod paths;
 mod redirect;
 mod status;
 mod table;
+mod ucma;
 
 use libc::{c_int, c_void};
 use rustix::io::{Errno, Result};

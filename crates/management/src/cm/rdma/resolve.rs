@@ -88,7 +88,7 @@ impl Manager {
         }
         let ip = destination.ip().to_canonical();
         if source.ip().is_unspecified() {
-            source.set_ip(match (directory.source_for(ip)?, destination) {
+            source.set_ip(match (directory.source_for(id.node, ip)?, destination) {
                 (IpAddr::V4(chosen), SocketAddr::V6(_)) => chosen.to_ipv6_mapped().into(),
                 (chosen, _) => chosen,
             });

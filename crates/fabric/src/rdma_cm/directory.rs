@@ -1,0 +1,141 @@
+//! Answers the connection manager's questions from the fabric's ports and the host's addresses.
+
+use crate::ports::SharedPorts;
+use host::interfaces;
+use host::protocol::{LinkKind, NodeId, PortDescription, PortState, Reach};
+use management::cm::{Directory, LocalPort, Path};
+use std::cell::RefCell;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+use wire::{Gid, PKey};
+
+pub struct FabricDirectory {
+    ports: SharedPorts,
+    /// The host's addresses when one was last missed. Only ports that lack them as GIDs ask.
+    addresses: RefCell<Vec<IpAddr>>,
+}
+
+impl FabricDirectory {
+    pub fn new(ports: SharedPorts) -> Self {
+        Self { ports, addresses: RefCell::default() }
+    }
+
+    /// Where a packet on `path` ends up, unless no port could send it.
+    pub fn reach(&self, path: &Path) -> Option<Reach> {
+        let (node, number) = self.ports.borrow().locate(path.sgid)?;
+        // An answer must get out even if the port is not in the partition that it was asked in.
+        let (from, _) = self.port(node, number, |gid| gid == path.sgid, |_| true)?;
+        Some(self.ports.borrow().route(node, &path.address(&from)).reach)
+    }
+
+    /// A port with the first of its GIDs and the first of its keys that suit.
+    fn port(
+        &self,
+        node: NodeId,
+        number: u8,
+        suits_gid: impl Fn(Gid) -> bool,
+        suits_pkey: impl Fn(PKey) -> bool,
+    ) -> Option<(LocalPort, PortDescription)> {
+        let device = self.ports.borrow().describe(node)?;
+        let port = device.ports.into_iter().nth(usize::from(number).checked_sub(1)?)?;
+        let gid_index = port.gids.iter().position(|at| at.gid != Gid::ZERO && suits_gid(at.gid))?;
+        let pkey_index =
+            port.pkeys.iter().position(|&pkey| pkey.partition() != 0 && suits_pkey(pkey))?;
+        let local = LocalPort {
+            node,
+            node_guid: device.node_guid,
+            number,
+            roce: port.link == LinkKind::Roce,
+            gid: port.gids[gid_index].gid,
+            gid_index: gid_index as u8,
+            pkey: port.pkeys[pkey_index],
+            pkey_index: pkey_index as u16,
+        };
+        Some((local, port))
+    }
+
+    /// The node's first active port, or else its first.
+    fn default_port(&self, node: NodeId) -> Option<LocalPort> {
+        let ports = self.ports.borrow().describe(node)?.ports;
+        let index = ports.iter().position(|port| port.state == PortState::Active).unwrap_or(0);
+        Some(self.port(node, index as u8 + 1, |_| true, |_| true)?.0)
+    }
+
+    fn is_host_address(&self, ip: IpAddr) -> bool {
+        let mut known = self.addresses.borrow_mut();
+        if !ip.is_loopback() && !known.contains(&ip) {
+            let interfaces = interfaces::list().unwrap_or_default();
+            *known = interfaces.into_iter().flat_map(|interface| interface.addresses).collect();
+        }
+        ip.is_loopback() || known.contains(&ip)
+    }
+}
+
+impl Directory for FabricDirectory {
+    fn port_for_ip(&self, node: NodeId, ip: IpAddr) -> Option<LocalPort> {
+        let default = self.default_port(node)?;
+        if !default.roce {
+            return self.is_host_address(ip).then_some(default);
+        }
+        let with = |ip: IpAddr| self.port(node, default.number, |gid| gid == ip.into(), |_| true);
+        // All of 127.0.0.0/8 is local, and Debian gives the host's name the address 127.0.1.1.
+        let alias = || (ip.is_ipv4() && ip.is_loopback()).then(|| with(loopback_like(ip)))?;
+        Some(with(ip).or_else(alias)?.0)
+    }
+
+    fn port_with_gid(&self, gid: Gid, pkey: PKey) -> Option<LocalPort> {
+        let (node, number) = self.ports.borrow().locate(gid)?;
+        Some(self.port(node, number, |own| own == gid, |own| own.admits(pkey))?.0)
+    }
+
+    fn source_for(&self, node: NodeId, destination: IpAddr) -> Result<IpAddr, String> {
+        if self.port_for_ip(node, destination).is_some() {
+            return Ok(destination);
+        }
+        let Some(default) = self.default_port(node).filter(|port| port.roce) else {
+            return Ok(loopback_like(destination));
+        };
+        // The table has the most useful addresses first, after one that is made from the GUID.
+        let suits = |gid: Gid| gid != default.gid && gid.to_ip().is_ipv4() == destination.is_ipv4();
+        let (first, _) = self
+            .port(node, default.number, suits, |_| true)
+            .ok_or("the host has no address of that family")?;
+        if destination.is_multicast() {
+            return Ok(first.gid.to_ip());
+        }
+        self.path(&first, destination.into())?;
+        routed_source(destination).map_err(|error| error.to_string())
+    }
+
+    fn path(&self, from: &LocalPort, to: Gid) -> Result<Path, String> {
+        let describe = |node, number| Some(self.port(node, number, |_| true, |_| true)?.1);
+        let near = describe(from.node, from.number).ok_or("the port has no GID or no P_Key")?;
+        let path = if from.roce {
+            Path::routed(from.gid, to, near.mtu)
+        } else {
+            let far = self.ports.borrow().locate(to).and_then(|(node, port)| describe(node, port));
+            let far = far.ok_or_else(|| format!("no port has the GID {to}"))?;
+            Path::switched((from.gid, near.lid), (to, far.lid), from.pkey, near.mtu.min(far.mtu))
+        };
+        match self.ports.borrow().route(from.node, &path.address(from)).reach {
+            Reach::Nowhere { cause } => Err(cause),
+            _ => Ok(path),
+        }
+    }
+}
+
+fn loopback_like(ip: IpAddr) -> IpAddr {
+    if ip.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() }
+}
+
+/// Asks the kernel's routing table. Connecting a UDP socket sends nothing.
+fn routed_source(destination: IpAddr) -> std::io::Result<IpAddr> {
+    const ROCE_PORT: u16 = 4791;
+    let any: IpAddr = if destination.is_ipv4() {
+        Ipv4Addr::UNSPECIFIED.into()
+    } else {
+        Ipv6Addr::UNSPECIFIED.into()
+    };
+    let socket = UdpSocket::bind((any, 0))?;
+    socket.connect((destination, ROCE_PORT))?;
+    Ok(socket.local_addr()?.ip())
+}

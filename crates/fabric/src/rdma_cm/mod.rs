@@ -1,0 +1,86 @@
+//! The driver of `/dev/infiniband/rdma_cm`: it feeds the connection manager and carries its MADs.
+
+mod directory;
+
+use crate::files::{Context, Driver};
+use crate::ports::SharedPorts;
+use directory::FabricDirectory;
+use host::files::{CommandResult, DeviceFile, FileId, Operation, Outcome};
+use host::protocol::{NodeId, Reach};
+use management::cm::{ChannelId, Datagram, Manager, Response};
+use rustix::io::{Errno, Result};
+use std::time::Instant;
+
+pub struct RdmaCm {
+    manager: Manager,
+    directory: FabricDirectory,
+}
+
+impl RdmaCm {
+    pub fn new(ports: SharedPorts) -> Self {
+        let manager = Manager::new(Instant::now(), fastrand::u64(..));
+        Self { manager, directory: FabricDirectory::new(ports) }
+    }
+
+    /// Carries what the manager has sent, and wakes the programs that have events.
+    fn settle(&mut self, cx: &mut Context) {
+        while let Some(datagram) = self.manager.next_datagram() {
+            self.carry(&datagram);
+        }
+        while let Some((channel, readable)) = self.manager.next_stirred_channel() {
+            cx.files.set_readable(FileId(channel.0), readable);
+        }
+    }
+
+    /// A MAD obeys the fabric's routes as data does, and is lost where data would be.
+    fn carry(&mut self, datagram: &Datagram) {
+        if let Some(Reach::Port { .. }) = self.directory.reach(&datagram.path) {
+            self.manager.receive(datagram, &self.directory).expect("our own MADs are well formed");
+        }
+    }
+
+    fn execute(&mut self, file: FileId, command: &[u8]) -> Outcome {
+        match self.manager.execute(ChannelId(file.0), command, &self.directory) {
+            Ok(Response { address, bytes, cause }) => {
+                CommandResult { address, bytes, cause }.into_outcome(0)
+            }
+            Err(error) => {
+                let cause = (!error.is_routine()).then(|| error.to_string());
+                CommandResult { cause, ..CommandResult::default() }.into_outcome(error.errno())
+            }
+        }
+    }
+}
+
+impl Driver for RdmaCm {
+    fn open(&mut self, _: &mut Context, file: FileId, node: NodeId, _: DeviceFile) -> Result<()> {
+        self.manager.open(ChannelId(file.0), node);
+        Ok(())
+    }
+
+    fn operate(&mut self, cx: &mut Context, file: FileId, operation: Operation) -> Outcome {
+        self.manager.advance(cx.now);
+        let outcome = match operation {
+            Operation::Write(command) => self.execute(file, &command),
+            Operation::Read { .. } => Err(Errno::INVAL).into(),
+            Operation::Ioctl { .. } => Err(Errno::NOTTY).into(),
+        };
+        self.settle(cx);
+        outcome
+    }
+
+    fn close(&mut self, cx: &mut Context, file: FileId) {
+        self.manager.advance(cx.now);
+        self.manager.close(ChannelId(file.0));
+        self.settle(cx);
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.manager.deadline()
+    }
+
+    fn expire(&mut self, cx: &mut Context) {
+        self.manager.advance(cx.now);
+        self.settle(cx);
+    }
+}

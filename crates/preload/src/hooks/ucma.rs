@@ -1,0 +1,70 @@
+//! Commands written to `rdma_cm`. They point into the program, which the daemon cannot see.
+
+use super::device::File;
+use super::errno_to_result;
+use host::files::{CommandResult, DeviceFile, Operation};
+use rustix::io::{Errno, Result};
+use std::{ptr, slice};
+
+const SET_OPTION: u32 = 14;
+const MIGRATE_ID: u32 = 18;
+/// Where these two keep their fields, counting the 8 bytes of header.
+const OPTION_POINTER: usize = 8;
+const OPTION_LENGTH: usize = 28;
+const OPTION_END: usize = 32;
+const OLD_DESCRIPTOR: usize = 20;
+/// Many times any real command or option.
+const LONGEST: usize = 1 << 16;
+
+/// # Safety
+/// The pointers inside `written` must be valid, as librdmacm's are.
+pub unsafe fn write(file: File, written: &[u8]) -> Result<usize> {
+    let mut command = written[..written.len().min(LONGEST)].to_vec();
+    let mut old_channel = None;
+    match field(written, 0).map(u32::from_ne_bytes)? {
+        SET_OPTION => {
+            let length = u32::from_ne_bytes(field(written, OPTION_LENGTH)?) as usize;
+            let value = user_pointer(u64::from_ne_bytes(field(written, OPTION_POINTER)?))?;
+            if length > LONGEST {
+                return Err(Errno::INVAL);
+            }
+            command.truncate(OPTION_END);
+            // SAFETY: the caller's promise.
+            command.extend_from_slice(unsafe { slice::from_raw_parts(value, length) });
+        }
+        MIGRATE_ID => {
+            let old = File::at(i32::from_ne_bytes(field(written, OLD_DESCRIPTOR)?));
+            let old = old.filter(|old| old.device == DeviceFile::RdmaCm).ok_or(Errno::INVAL)?;
+            command[OLD_DESCRIPTOR..][..4].copy_from_slice(&old.id.0.to_ne_bytes());
+            old_channel = Some(old);
+        }
+        _ => {}
+    }
+    let outcome = file.operate(Operation::Write(command))?;
+    let result = CommandResult::of(&outcome)?;
+    if let Some(cause) =
+        result.cause.filter(|_| std::env::var_os(host::environment::QUIET).is_none())
+    {
+        let line = format!("softhca: rdma_cm: {cause}\n");
+        let _ = rustix::io::write(rustix::stdio::stderr(), line.as_bytes());
+    }
+    errno_to_result(outcome.errno)?;
+    if let Some(old) = old_channel {
+        // Its events may have left with the identifier. Any operation makes it stop being readable.
+        old.operate(Operation::Read { capacity: 0 })?;
+    }
+    if !result.bytes.is_empty() {
+        let response = user_pointer(result.address)?;
+        // SAFETY: the caller's promise. The daemon gives no more than the command had room for.
+        unsafe { ptr::copy_nonoverlapping(result.bytes.as_ptr(), response, result.bytes.len()) };
+    }
+    Ok(written.len())
+}
+
+fn field<const N: usize>(command: &[u8], offset: usize) -> Result<[u8; N]> {
+    command.get(offset..).and_then(|rest| rest.first_chunk().copied()).ok_or(Errno::INVAL)
+}
+
+fn user_pointer(address: u64) -> Result<*mut u8> {
+    if address == 0 { Err(Errno::FAULT) } else { Ok(address as *mut u8) }
+}
