@@ -3,17 +3,19 @@
 use crate::assembly::{StartError, assemble, with_defaults};
 use crate::files::{Context, Drivers, Files};
 use crate::members::Members;
+use crate::network::Network;
 use crate::poller::{Poller, Ready, Serial, Source};
 use crate::ports::SharedPorts;
 use crate::sysfs::Trees;
 use host::control::{Connection, Listener};
 use host::files::FileId;
-use host::protocol::{FabricOptions, MemberId};
+use host::protocol::{FabricOptions, LinkKind, MemberId, NodeId};
 use rustc_hash::FxHashMap;
 use rustix::fd::OwnedFd;
 use rustix::io::Errno;
 use std::path::Path;
 use std::time::{Duration, Instant};
+use wire::Counter;
 
 /// How long to stop accepting when descriptors have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
@@ -44,6 +46,7 @@ pub struct Daemon {
     pub(crate) drivers: Drivers,
     pub(crate) members: Members,
     pub(crate) files: Files,
+    pub(crate) network: Option<Network>,
     listener: Listener,
     pub(crate) clients: FxHashMap<Serial, Client>,
     processes: FxHashMap<Serial, OwnedFd>,
@@ -62,11 +65,19 @@ impl Daemon {
         parent: &Path,
     ) -> Result<Self, StartError> {
         let options = with_defaults(options);
+        if options.netdev.is_some() && options.link != Some(LinkKind::Roce) {
+            return Err(StartError::Options("--netdev needs --link roce".into()));
+        }
         let (ports, drivers) = assemble(&options)?;
         let poller = Poller::new()?;
         poller.watch_input(&listener, Source::Listener)?;
         if let Some(descriptor) = ports.borrow().descriptor() {
             poller.watch_input(descriptor, Source::Ports)?;
+        }
+        let interface = ports.borrow().network_interface().zip(options.netdev.as_deref());
+        let network = interface.map(|(index, name)| Network::open(index, name)).transpose()?;
+        if let Some(network) = &network {
+            poller.watch_input(network, Source::Network)?;
         }
         Ok(Self {
             trees: Trees::new(parent)?,
@@ -74,6 +85,7 @@ impl Daemon {
             drivers,
             members: Members::new()?,
             files: Files::default(),
+            network,
             listener,
             clients: FxHashMap::default(),
             processes: FxHashMap::default(),
@@ -95,6 +107,8 @@ impl Daemon {
             // What a program closed must be gone before its next request, or its successor's.
             batch.retain(|&ready| !self.handle_ending(ready));
             if !self.is_needed() {
+                // Other hosts must hear that the last program's connections have ended.
+                self.publish();
                 break;
             }
             for ready in &batch {
@@ -137,6 +151,7 @@ impl Daemon {
         match source {
             Source::Listener => self.accept(),
             Source::Ports => self.ports.borrow_mut().refresh(),
+            Source::Network => self.receive_from_network(),
             Source::Client(serial) => self.serve(serial),
             Source::Notices(member) => self.members.flush_notices(member),
             Source::File(file) => self.receive_messages(file),
@@ -168,6 +183,31 @@ impl Daemon {
         if let Some(Client { member: Some(member), .. }) = self.clients.remove(&serial) {
             self.members.depart(member, &mut *self.ports.borrow_mut());
             self.trees.show_counters(&self.members.totals);
+            if let Some(network) = &mut self.network {
+                network.dismiss(member);
+            }
+            // At worst, some packets go on arriving where nobody reads them.
+            let _ = self.align_network();
+        }
+    }
+
+    /// Makes the network deliver what the members now own and subscribe to.
+    pub(crate) fn align_network(&mut self) -> rustix::io::Result<()> {
+        let Some(network) = &mut self.network else { return Ok(()) };
+        network.steer(self.members.owners())?;
+        network.join_only(&self.members.groups())
+    }
+
+    fn receive_from_network(&mut self) {
+        let (Some(network), Some(driver)) = (&mut self.network, &mut self.drivers.rdma_cm) else {
+            return;
+        };
+        let Some(device) = self.ports.borrow().describe(NodeId(0)) else { return };
+        let mut cx = Context { now: Instant::now(), files: &mut self.files };
+        for datagram in network.receive(device.ports[0].mtu, &mut self.members.totals) {
+            if !driver.take_inbound(&mut cx, &datagram) {
+                self.members.totals.add_count(NodeId(0), Counter::Malformed, 1);
+            }
         }
     }
 
@@ -221,6 +261,9 @@ impl Daemon {
     }
 
     pub(crate) fn refresh_counters(&mut self) {
+        if let Some(network) = &mut self.network {
+            network.count_overflows(&mut self.members.totals);
+        }
         self.members.settle(&mut *self.ports.borrow_mut());
         self.trees.show_counters(&self.members.totals);
     }
@@ -233,6 +276,11 @@ impl Daemon {
             self.members.announce(&events);
         }
         self.files.flush(&self.poller);
+        if let (Some(network), Some(driver)) = (&mut self.network, &mut self.drivers.rdma_cm) {
+            while let Some(datagram) = driver.next_outbound() {
+                network.send(&datagram, &mut self.members.totals);
+            }
+        }
     }
 
     fn next_serial(&mut self) -> Serial {

@@ -8,6 +8,7 @@ use crate::poller::{Poller, Source};
 use host::control::Connection;
 use host::files::{DeviceFile, FileId, Operation, Outcome};
 use host::protocol::NodeId;
+use management::cm::Datagram;
 use rustc_hash::FxHashMap;
 use rustix::fd::OwnedFd;
 use rustix::io::{Errno, Result};
@@ -32,6 +33,16 @@ pub trait Driver {
     /// Takes a message that the program posted without waiting for an answer. Messages come in
     /// order with the program's later operations and its close.
     fn receive(&mut self, _cx: &mut Context, _file: FileId, _message: Vec<u8>) {}
+
+    /// The next MAD for another host.
+    fn next_outbound(&mut self) -> Option<Datagram> {
+        None
+    }
+
+    /// Takes a MAD from another host, and returns whether it made sense.
+    fn take_inbound(&mut self, _cx: &mut Context, _datagram: &Datagram) -> bool {
+        false
+    }
 
     /// The file's last descriptor has been closed, or its last holder has died.
     fn close(&mut self, cx: &mut Context, file: FileId);

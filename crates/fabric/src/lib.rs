@@ -4,6 +4,7 @@ mod assembly;
 mod daemon;
 pub mod files;
 mod members;
+mod network;
 mod outbox;
 mod poller;
 mod ports;

@@ -178,6 +178,18 @@ impl Members {
         Ok(())
     }
 
+    /// Who has each block of QP numbers.
+    pub fn owners(&self) -> impl Iterator<Item = (QpBlock, MemberId)> {
+        self.members
+            .iter()
+            .flat_map(|(&id, member)| member.blocks.iter().map(move |&block| (block, id)))
+    }
+
+    /// The multicast groups that have a subscriber.
+    pub fn groups(&self) -> Vec<Gid> {
+        self.members.values().flat_map(|member| &member.groups).map(|&(_, group)| group).collect()
+    }
+
     /// Tells members that descriptions and routes may have changed.
     pub fn announce(&mut self, events: &[PortEvent]) {
         self.page.advance_epoch();

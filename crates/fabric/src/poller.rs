@@ -16,6 +16,7 @@ pub type Serial = u32;
 pub enum Source {
     Listener,
     Ports,
+    Network,
     Client(Serial),
     Process(Serial),
     Notices(MemberId),
@@ -31,6 +32,7 @@ impl Source {
             Self::Process(serial) => (3, serial),
             Self::Notices(member) => (4, member.0),
             Self::File(file) => (5, file.0),
+            Self::Network => (6, 0),
         };
         EventData::new_u64(kind << 32 | u64::from(number))
     }
@@ -43,7 +45,8 @@ impl Source {
             2 => Self::Client(number),
             3 => Self::Process(number),
             4 => Self::Notices(MemberId(number)),
-            _ => Self::File(FileId(number)),
+            5 => Self::File(FileId(number)),
+            _ => Self::Network,
         }
     }
 }

@@ -46,6 +46,11 @@ pub trait Ports {
     /// is reported before a management file is operated.
     fn carry(&mut self, _node: NodeId, _address: &Address, _sent: Volume, _returned: Volume) {}
 
+    /// The index of the interface through which [`Reach::Network`](host::protocol::Reach) goes.
+    fn network_interface(&self) -> Option<u32> {
+        None
+    }
+
     /// A descriptor that becomes readable when [`refresh`](Self::refresh) has work to do.
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         None

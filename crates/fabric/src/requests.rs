@@ -65,8 +65,11 @@ impl Daemon {
             Request::Join { node } => self.join(serial, node, descriptors),
             Request::TakeQpBlock => {
                 let member = self.member(serial)?;
-                plain(Reply::QpBlock(self.members.take_block(member)?))
+                let block = self.members.take_block(member)?;
+                self.align_network()?;
+                plain(Reply::QpBlock(block))
             }
+            Request::OpenNetwork => self.open_network(serial),
             Request::Link { peer } => {
                 let member = self.member(serial)?;
                 let (offer, enclosures) = self.members.link(member, peer)?;
@@ -80,6 +83,7 @@ impl Daemon {
                 let member = self.member(serial)?;
                 let subscribed = matches!(request, Request::Subscribe { .. });
                 self.members.set_subscribed(member, port, group, subscribed)?;
+                self.align_network()?;
                 plain(Reply::Done)
             }
             Request::Open { node, device } => self.open(node, device),
@@ -113,6 +117,14 @@ impl Daemon {
         let (member, enclosures) = self.members.join(&self.poller, node, descriptors)?;
         self.client(serial).member = Some(member);
         Ok((Reply::Joined { member }, enclosures))
+    }
+
+    fn open_network(&mut self, serial: Serial) -> Answer {
+        let member = self.member(serial)?;
+        let Some(network) = &mut self.network else { return plain(Reply::Done) };
+        let (interface, socket) = (network.interface(), network.admit(member)?);
+        self.align_network()?;
+        Ok((Reply::Network { interface }, vec![Rc::new(socket)]))
     }
 
     fn attach(

@@ -9,6 +9,7 @@ use host::protocol::{
 };
 use rustix::fd::{AsFd, BorrowedFd};
 use std::net::IpAddr;
+use wire::roce::mtu_within;
 use wire::{Address, Gid, Guid, Lid, Mtu, PKey};
 
 const NODE: NodeId = NodeId(0);
@@ -21,12 +22,15 @@ const LINK_LOCAL_PREFIX: u64 = 0xfe80 << 48;
 const DEFAULT_GUID: Guid = Guid(0x0273_6f66_7468_6361);
 /// Connection management is supported, and GIDs are IP addresses.
 const CAPABILITIES: u32 = 1 << 16 | 1 << 26;
+const DISABLED: u8 = 3;
 const LINK_UP: u8 = 5;
 const WIDTH_4X: u8 = 2;
 const SPEED_EDR: u8 = 32;
 
 pub struct Roce {
     watcher: Watcher,
+    /// The interface that `--netdev` names, as it was last seen.
+    netdev: Option<Interface>,
     guid: Guid,
     port: PortDescription,
     changes: Option<Vec<PortEvent>>,
@@ -39,9 +43,15 @@ impl Roce {
             return Err(StartError::Options(cause.into()));
         }
         let watcher = Watcher::new()?;
-        let interfaces = by_preference(interfaces::list()?);
-        let guid = interfaces.first().and_then(guid_of).unwrap_or(DEFAULT_GUID);
-        let mut port = PortDescription {
+        let interfaces = interfaces::list()?;
+        let netdev =
+            options.netdev.as_ref().map(|name| find_netdev(&interfaces, name)).transpose()?;
+        let interfaces = in_use(interfaces, netdev.as_ref());
+        // Connection managers tell hosts apart by GUID.
+        let unnamed =
+            if netdev.is_some() { Guid(2 << 56 | fastrand::u64(..1 << 56)) } else { DEFAULT_GUID };
+        let guid = interfaces.first().and_then(guid_of).unwrap_or(unnamed);
+        let port = PortDescription {
             link: LinkKind::Roce,
             state: PortState::Active,
             physical_state: LINK_UP,
@@ -57,20 +67,48 @@ impl Roce {
             pkeys: vec![PKey::DEFAULT],
             gids: Vec::new(),
         };
-        update_table(&mut port.gids, &gids_of(guid, &interfaces));
-        Ok(Self { watcher, guid, port, changes: None })
+        let mut roce = Self { watcher, netdev, guid, port, changes: None };
+        roce.follow(&interfaces);
+        Ok(roce)
     }
 
-    fn reach(&self, destination: Gid) -> Reach {
-        let is_local = self.locate(destination).is_some();
-        if destination.is_multicast() {
-            Reach::Group { members: Vec::new(), network: false }
-        } else if is_local || destination.to_ip().is_loopback() {
-            Reach::Port { node: NODE, port: PORT }
+    /// Makes the port reflect the interfaces in use.
+    fn follow(&mut self, interfaces: &[Interface]) {
+        update_table(&mut self.port.gids, &gids_of(self.guid, interfaces, self.netdev.is_some()));
+        if let Some(netdev) = &mut self.netdev {
+            let found = interfaces.iter().find(|interface| interface.index == netdev.index);
+            *netdev = found.cloned().unwrap_or(Interface { running: false, ..netdev.clone() });
+            let mtu = netdev.mtu().ok().and_then(mtu_within);
+            self.port.mtu = mtu.unwrap_or(Mtu::B256);
+            (self.port.state, self.port.physical_state) = match netdev.running && mtu.is_some() {
+                true => (PortState::Active, LINK_UP),
+                false => (PortState::Down, DISABLED),
+            };
+        }
+    }
+
+    fn reach(&self, source: Gid, destination: Gid) -> Result<Reach, String> {
+        let (from, to) = (source.to_ip(), destination.to_ip());
+        if self.port.state != PortState::Active {
+            return Err("the port is down".into());
+        }
+        if self.locate(destination).is_some() || to.is_loopback() {
+            return Ok(Reach::Port { node: NODE, port: PORT });
+        }
+        let outward = match &self.netdev {
+            None => Err(format!("{to} is not on this host, and the fabric has no --netdev")),
+            Some(Interface { name, addresses, .. }) if !addresses.contains(&from) => Err(format!(
+                "the source GID, {from}, is not an address of {name}; use another GID index"
+            )),
+            Some(_) if from.is_ipv4() != to.is_ipv4() => Err(format!(
+                "the source GID, {from}, and the destination, {to}, differ in IP version"
+            )),
+            Some(_) => Ok(Reach::Network),
+        };
+        if to.is_multicast() {
+            Ok(Reach::Group { members: Vec::new(), network: outward.is_ok() })
         } else {
-            let address = destination.to_ip();
-            let cause = format!("{address} is not on this host, and the fabric has no --netdev");
-            Reach::Nowhere { cause }
+            outward
         }
     }
 }
@@ -103,14 +141,19 @@ impl Ports for Roce {
             (source != Gid::ZERO).then_some((source, global.dgid))
         });
         let reach = match gids {
-            Some((_, destination)) => self.reach(destination),
-            None => Reach::Nowhere { cause: "the address names no source GID in use".into() },
+            Some((source, destination)) => self.reach(source, destination),
+            None => Err("the address names no source GID in use".into()),
         };
+        let reach = reach.unwrap_or_else(|cause| Reach::Nowhere { cause });
         Route { reach, slid: Lid::NONE, dlid: Lid::NONE, gids, meter: 0 }
     }
 
     fn take_changes(&mut self) -> Option<Vec<PortEvent>> {
         self.changes.take()
+    }
+
+    fn network_interface(&self) -> Option<u32> {
+        self.netdev.as_ref().map(|netdev| netdev.index)
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -120,22 +163,57 @@ impl Ports for Roce {
     fn refresh(&mut self) {
         self.watcher.drain();
         let Ok(interfaces) = interfaces::list() else { return };
-        let before = self.port.gids.clone();
-        update_table(&mut self.port.gids, &gids_of(self.guid, &by_preference(interfaces)));
-        if self.port.gids != before {
-            let event = PortEvent { node: NODE, port: PORT, change: PortChange::Gids };
-            self.changes.get_or_insert_default().push(event);
+        let before = (self.port.clone(), self.netdev.clone());
+        self.follow(&in_use(interfaces, self.netdev.as_ref()));
+        if (&self.port, &self.netdev) != (&before.0, &before.1) {
+            let is_active = self.port.state == PortState::Active;
+            let changes = [
+                (self.port.gids != before.0.gids, PortChange::Gids),
+                (
+                    self.port.state != before.0.state,
+                    if is_active { PortChange::Active } else { PortChange::Down },
+                ),
+            ];
+            let events = changes.into_iter().filter(|(happened, _)| *happened);
+            let events = events.map(|(_, change)| PortEvent { node: NODE, port: PORT, change });
+            self.changes.get_or_insert_default().extend(events);
         }
     }
 }
 
-/// The interfaces that have addresses, with the one that best stands for the host first.
-fn by_preference(mut interfaces: Vec<Interface>) -> Vec<Interface> {
-    interfaces.retain(|interface| !interface.addresses.is_empty());
-    interfaces.sort_by_key(|interface| {
-        (!interface.running, interface.loopback, !interface.addresses.iter().any(IpAddr::is_ipv4))
-    });
+fn find_netdev(interfaces: &[Interface], name: &str) -> Result<Interface, StartError> {
+    let Some(found) = interfaces.iter().find(|interface| interface.name == name) else {
+        let names: Vec<_> = interfaces.iter().map(|interface| interface.name.as_str()).collect();
+        let cause =
+            format!("there is no network interface {name}; this host has {}", names.join(", "));
+        return Err(StartError::Options(cause));
+    };
+    match found.mtu()? {
+        mtu if mtu_within(mtu).is_some() => Ok(found.clone()),
+        mtu => Err(StartError::Options(format!("{name}'s MTU of {mtu} is too small for RoCE"))),
+    }
+}
+
+/// The interfaces whose addresses are GIDs, with the one that best stands for the host first.
+fn in_use(mut interfaces: Vec<Interface>, netdev: Option<&Interface>) -> Vec<Interface> {
+    let Some(netdev) = netdev else {
+        interfaces.retain(|interface| !interface.addresses.is_empty());
+        interfaces.sort_by_key(|interface| {
+            (!interface.running, interface.loopback, !has_ipv4(interface))
+        });
+        return interfaces;
+    };
+    interfaces.retain(|interface| interface.index == netdev.index || interface.loopback);
+    interfaces.sort_by_key(|interface| interface.index != netdev.index);
+    // Programs prefer an IPv4 GID, and must not find that 127.0.0.1 is the only one.
+    if let [outer, loopback] = &mut interfaces[..] {
+        loopback.addresses.retain(|ip| ip.is_loopback() && (ip.is_ipv6() || has_ipv4(outer)));
+    }
     interfaces
+}
+
+fn has_ipv4(interface: &Interface) -> bool {
+    interface.addresses.iter().any(IpAddr::is_ipv4)
 }
 
 /// The modified EUI-64 of the interface's hardware address.
@@ -144,10 +222,15 @@ fn guid_of(interface: &Interface) -> Option<Guid> {
     Some(Guid(u64::from_be_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f])))
 }
 
-/// As on hardware, a link-local GID made from the GUID comes first, and IPv4 next.
-fn gids_of(guid: Guid, interfaces: &[Interface]) -> Vec<GidEntry> {
+/// As on hardware, a link-local GID comes first, and IPv4 next. The first is made from the GUID,
+/// unless it must work on a network and the interface has such an address.
+fn gids_of(guid: Guid, interfaces: &[Interface], networked: bool) -> Vec<GidEntry> {
+    let own =
+        interfaces.first().filter(|_| networked).into_iter().flat_map(|first| &first.addresses);
+    let link_local =
+        own.map(|&ip| Gid::from(ip)).find(|gid| gid.subnet_prefix() == LINK_LOCAL_PREFIX);
     let default = GidEntry {
-        gid: Gid::new(LINK_LOCAL_PREFIX, guid.0),
+        gid: link_local.unwrap_or(Gid::new(LINK_LOCAL_PREFIX, guid.0)),
         interface_index: interfaces.first().map_or(1, |interface| interface.index),
     };
     let addresses = interfaces.iter().flat_map(|interface| {
@@ -156,7 +239,12 @@ fn gids_of(guid: Guid, interfaces: &[Interface]) -> Vec<GidEntry> {
     });
     let mut entries: Vec<_> = addresses.filter(|entry| entry.gid != default.gid).collect();
     entries.sort_by_key(|entry| {
-        (entry.gid.to_ip().is_ipv6(), entry.gid.subnet_prefix() == LINK_LOCAL_PREFIX)
+        let ip = entry.gid.to_ip();
+        (
+            networked && ip.is_loopback(),
+            ip.is_ipv6(),
+            entry.gid.subnet_prefix() == LINK_LOCAL_PREFIX,
+        )
     });
     entries.insert(0, default);
     entries

@@ -9,3 +9,4 @@ pub mod narrow;
 pub mod process;
 pub mod protocol;
 pub mod shared;
+pub mod udp;

@@ -42,6 +42,8 @@ pub enum Request {
     ///
     /// Carries the member's board, its ledger and its doorbell.
     Join { node: NodeId },
+    /// Answered by [`Reply::Network`], or by [`Reply::Done`] if the fabric has no network.
+    OpenNetwork,
     /// Answered by [`Reply::QpBlock`], once the block shows in the fabric's page.
     TakeQpBlock,
     /// Answered by [`Reply::Link`]. The first request for a pair also sends `peer` a
@@ -82,6 +84,10 @@ pub enum Reply {
     /// Carries the fabric's page and the socket for notices.
     Joined {
         member: MemberId,
+    },
+    /// Carries the socket on which the packets for the member's QPs arrive.
+    Network {
+        interface: u32,
     },
     QpBlock(QpBlock),
     Link(LinkOffer),

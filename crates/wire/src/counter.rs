@@ -31,5 +31,8 @@ counters! {
     InvalidRequest = "drop_invalid_request",
     StrayResponse = "drop_stray_response",
     Malformed = "drop_malformed",
+    BadIcrc = "drop_bad_icrc",
+    SocketOverflow = "drop_socket_overflow",
+    SendFailure = "drop_send_failure",
     NoRoute = "drop_no_route",
 }

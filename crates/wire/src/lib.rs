@@ -11,6 +11,7 @@ pub mod mad;
 mod numbers;
 pub mod packet;
 mod port;
+pub mod roce;
 
 pub use address::{Address, Gid, GlobalRoute, Guid, Lid, PKey};
 pub use counter::Counter;

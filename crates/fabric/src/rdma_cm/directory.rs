@@ -95,7 +95,10 @@ impl Directory for FabricDirectory {
             return Ok(loopback_like(destination));
         };
         // The table has the most useful addresses first, after one that is made from the GUID.
-        let suits = |gid: Gid| gid != default.gid && gid.to_ip().is_ipv4() == destination.is_ipv4();
+        let is_link_local = matches!(destination, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        let suits = |gid: Gid| {
+            (gid == default.gid) == is_link_local && gid.to_ip().is_ipv4() == destination.is_ipv4()
+        };
         let (first, _) = self
             .port(node, default.number, suits, |_| true)
             .ok_or("the host has no address of that family")?;
@@ -103,7 +106,10 @@ impl Directory for FabricDirectory {
             return Ok(first.gid.to_ip());
         }
         self.path(&first, destination.into())?;
-        routed_source(destination).map_err(|error| error.to_string())
+        // Packets leave through the fabric's interface, even if the kernel would choose another.
+        let routed =
+            routed_source(destination).ok().filter(|&ip| self.port_for_ip(node, ip).is_some());
+        Ok(routed.unwrap_or(first.gid.to_ip()))
     }
 
     fn path(&self, from: &LocalPort, to: Gid) -> Result<Path, String> {
@@ -129,13 +135,12 @@ fn loopback_like(ip: IpAddr) -> IpAddr {
 
 /// Asks the kernel's routing table. Connecting a UDP socket sends nothing.
 fn routed_source(destination: IpAddr) -> std::io::Result<IpAddr> {
-    const ROCE_PORT: u16 = 4791;
     let any: IpAddr = if destination.is_ipv4() {
         Ipv4Addr::UNSPECIFIED.into()
     } else {
         Ipv6Addr::UNSPECIFIED.into()
     };
     let socket = UdpSocket::bind((any, 0))?;
-    socket.connect((destination, ROCE_PORT))?;
+    socket.connect((destination, wire::roce::UDP_PORT))?;
     Ok(socket.local_addr()?.ip())
 }

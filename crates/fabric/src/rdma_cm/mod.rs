@@ -9,17 +9,19 @@ use host::files::{CommandResult, DeviceFile, FileId, Operation, Outcome};
 use host::protocol::{NodeId, Reach};
 use management::cm::{ChannelId, Datagram, Manager, Response};
 use rustix::io::{Errno, Result};
+use std::collections::VecDeque;
 use std::time::Instant;
 
 pub struct RdmaCm {
     manager: Manager,
     directory: FabricDirectory,
+    outbound: VecDeque<Datagram>,
 }
 
 impl RdmaCm {
     pub fn new(ports: SharedPorts) -> Self {
         let manager = Manager::new(Instant::now(), fastrand::u64(..));
-        Self { manager, directory: FabricDirectory::new(ports) }
+        Self { manager, directory: FabricDirectory::new(ports), outbound: VecDeque::new() }
     }
 
     /// Carries what the manager has sent, and wakes the programs that have events.
@@ -34,8 +36,14 @@ impl RdmaCm {
 
     /// A MAD obeys the fabric's routes as data does, and is lost where data would be.
     fn carry(&mut self, datagram: &Datagram) {
-        if let Some(Reach::Port { .. }) = self.directory.reach(&datagram.path) {
-            self.manager.receive(datagram, &self.directory).expect("our own MADs are well formed");
+        match self.directory.reach(&datagram.path) {
+            Some(Reach::Port { .. }) => {
+                self.manager
+                    .receive(datagram, &self.directory)
+                    .expect("our own MADs are well formed");
+            }
+            Some(Reach::Network) => self.outbound.push_back(datagram.clone()),
+            _ => {}
         }
     }
 
@@ -67,6 +75,17 @@ impl Driver for RdmaCm {
         };
         self.settle(cx);
         outcome
+    }
+
+    fn next_outbound(&mut self) -> Option<Datagram> {
+        self.outbound.pop_front()
+    }
+
+    fn take_inbound(&mut self, cx: &mut Context, datagram: &Datagram) -> bool {
+        self.manager.advance(cx.now);
+        let taken = self.manager.receive(datagram, &self.directory).is_ok();
+        self.settle(cx);
+        taken
     }
 
     fn close(&mut self, cx: &mut Context, file: FileId) {

@@ -1,0 +1,16 @@
+//! RoCEv2 through ordinary UDP sockets.
+//!
+//! The daemon's [`SharedPort`] gives each member a socket on port 4791, to read with a
+//! [`Receiver`]. A [`Transmitter`] sends from sockets of its own, one for each source port.
+
+mod ancillary;
+mod receiver;
+mod shared_port;
+mod socket;
+mod source_ports;
+mod transmitter;
+
+pub use receiver::{Bundle, Receiver};
+pub use shared_port::{SharedPort, join_group};
+pub use source_ports::SourcePort;
+pub use transmitter::Transmitter;
