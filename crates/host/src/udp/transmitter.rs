@@ -160,8 +160,8 @@ impl Transmitter {
         let mut messages: SmallVec<[_; 4]> =
             parts.iter_mut().map(|(name, control, data)| message(name, control, data)).collect();
         let socket = trains[0].port.as_fd().as_raw_fd();
-        // SAFETY: the messages point into `parts` and the buffer, which the kernel only reads.
         retry_on_intr(|| {
+            // SAFETY: the messages point into `parts` and the buffer, which the kernel only reads.
             checked(unsafe {
                 libc::syscall(libc::SYS_sendmmsg, socket, messages.as_mut_ptr(), messages.len(), 0)
             })
