@@ -6,6 +6,7 @@ use crate::members::Members;
 use crate::network::Network;
 use crate::poller::{Poller, Ready, Serial, Source};
 use crate::ports::SharedPorts;
+use crate::status::RecentErrors;
 use crate::sysfs::Trees;
 use host::control::{Connection, Listener};
 use host::files::FileId;
@@ -47,6 +48,7 @@ pub struct Daemon {
     pub(crate) members: Members,
     pub(crate) files: Files,
     pub(crate) network: Option<Network>,
+    pub(crate) errors: RecentErrors,
     listener: Listener,
     pub(crate) clients: FxHashMap<Serial, Client>,
     processes: FxHashMap<Serial, OwnedFd>,
@@ -86,6 +88,7 @@ impl Daemon {
             members: Members::new()?,
             files: Files::default(),
             network,
+            errors: RecentErrors::default(),
             listener,
             clients: FxHashMap::default(),
             processes: FxHashMap::default(),

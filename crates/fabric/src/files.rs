@@ -8,6 +8,7 @@ use crate::poller::{Poller, Source};
 use host::control::Connection;
 use host::files::{DeviceFile, FileId, Operation, Outcome};
 use host::protocol::NodeId;
+use host::protocol::status::Endpoint;
 use management::cm::Datagram;
 use rustc_hash::FxHashMap;
 use rustix::fd::OwnedFd;
@@ -51,6 +52,11 @@ pub trait Driver {
     fn deadline(&self) -> Option<Instant>;
 
     fn expire(&mut self, cx: &mut Context);
+
+    /// The addresses that its files hold, for `softhca status`.
+    fn endpoints(&self, _files: &Files) -> Vec<Endpoint> {
+        Vec::new()
+    }
 }
 
 pub struct Context<'a> {
@@ -85,6 +91,7 @@ impl Drivers {
 struct OpenFile {
     socket: Connection,
     device: DeviceFile,
+    opener: u32,
     readable: bool,
     holds_token: bool,
     /// Pushed messages that are not yet in the socket.
@@ -128,6 +135,11 @@ impl Files {
         self.open.get(&file).map_or(0, |open| open.backlog.len())
     }
 
+    /// The process that opened `file`.
+    pub fn opener(&self, file: FileId) -> u32 {
+        self.open.get(&file).map_or(0, |open| open.opener)
+    }
+
     /// The next message that the program has posted.
     pub(crate) fn next_message(&mut self, file: FileId) -> Option<Vec<u8>> {
         let open = self.open.get(&file)?;
@@ -148,6 +160,7 @@ impl Files {
         &mut self,
         poller: &Poller,
         device: DeviceFile,
+        opener: u32,
     ) -> Result<(FileId, OwnedFd)> {
         let (socket, theirs) = Connection::pair()?;
         let file = FileId(rustix::fs::fstat(&theirs)?.st_ino as u32);
@@ -157,6 +170,7 @@ impl Files {
             OpenFile {
                 socket,
                 device,
+                opener,
                 readable: false,
                 holds_token: false,
                 backlog: VecDeque::new(),

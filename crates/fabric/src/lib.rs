@@ -11,6 +11,7 @@ mod ports;
 mod rdma_cm;
 mod requests;
 mod roce;
+mod status;
 mod sysfs;
 mod traffic;
 

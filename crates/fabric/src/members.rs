@@ -4,7 +4,7 @@ use crate::outbox::{Enclosures, Outbox};
 use crate::poller::{Poller, Source};
 use crate::ports::{PortEvent, Ports};
 use crate::requests::Refusal;
-use crate::traffic::{Account, Totals};
+use crate::traffic::{Account, PortTraffic, Totals};
 use host::control::Connection;
 use host::protocol::{LinkOffer, MemberId, NodeId, Notice, QpBlock, Reach, Route};
 use host::shared::{BlockOwner, FabricPage, Segment, empty_memfd};
@@ -206,6 +206,17 @@ impl Members {
         if let Some(member) = self.members.get_mut(&id) {
             member.notices.flush();
         }
+    }
+
+    /// Asks a member to describe its objects on `sockets`.
+    pub fn inspect(&mut self, id: MemberId, sockets: Vec<OwnedFd>) -> Result<(), Refusal> {
+        self.member(id)?.notices.post(Notice::Inspect, sockets.into_iter().map(Rc::new).collect());
+        Ok(())
+    }
+
+    /// A member's node, and its traffic up to the last settlement.
+    pub fn traffic(&self, id: MemberId) -> Option<(NodeId, PortTraffic)> {
+        self.members.get(&id).map(|member| (member.node, member.account.traffic()))
     }
 
     /// Brings the totals up to date.

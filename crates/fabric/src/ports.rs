@@ -21,6 +21,11 @@ pub trait Ports {
     /// The host that `--node` names, or the default one; else the reason why not.
     fn find_node(&self, name: Option<&str>) -> Result<NodeId, String>;
 
+    /// Every node that a program can run on.
+    fn hosts(&self) -> Vec<NodeId> {
+        self.find_node(None).into_iter().collect()
+    }
+
     /// `None` unless `node` is a host of this fabric.
     fn describe(&self, node: NodeId) -> Option<DeviceDescription>;
 

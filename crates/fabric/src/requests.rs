@@ -5,6 +5,7 @@ use crate::daemon::{Client, Daemon, Lifetime};
 use crate::files::Context;
 use crate::outbox::Enclosures;
 use crate::poller::Serial;
+use crate::status::program_behind;
 use host::files::{DeviceFile, FileId, Operation};
 use host::protocol::{DeviceDescription, FabricOptions, MemberId, NodeId, Reply, Request};
 use rustix::fd::{AsFd, OwnedFd};
@@ -86,7 +87,7 @@ impl Daemon {
                 self.align_network()?;
                 plain(Reply::Done)
             }
-            Request::Open { node, device } => self.open(node, device),
+            Request::Open { node, device } => self.open(serial, node, device),
             Request::Operate { file, operation } => self.operate(file, operation),
             Request::RefreshCounters { node } => {
                 self.trees.watch_counters(node);
@@ -95,6 +96,16 @@ impl Daemon {
             }
             Request::Attach { options, node } => {
                 self.attach(serial, &options, node.as_deref(), descriptors)
+            }
+            Request::Status { idle_nodes } => plain(Reply::Status(self.status(idle_nodes).into())),
+            Request::Inspect { member } => {
+                self.members.inspect(member, descriptors)?;
+                plain(Reply::Done)
+            }
+            Request::Report { cause } => {
+                let program = program_behind(&self.client(serial).connection);
+                self.errors.record(program, cause);
+                plain(Reply::Done)
             }
             Request::Up => {
                 self.lifetime = Lifetime::UntilDown;
@@ -156,9 +167,10 @@ impl Daemon {
         plain(Reply::Attached { node, root })
     }
 
-    fn open(&mut self, node: NodeId, device: DeviceFile) -> Answer {
+    fn open(&mut self, serial: Serial, node: NodeId, device: DeviceFile) -> Answer {
+        let opener = self.client(serial).connection.peer_pid();
         let driver = self.drivers.of(device)?;
-        let (file, descriptor) = self.files.insert(&self.poller, device)?;
+        let (file, descriptor) = self.files.insert(&self.poller, device, opener)?;
         let mut cx = Context { now: Instant::now(), files: &mut self.files };
         if let Err(errno) = driver.open(&mut cx, file, node, device) {
             self.files.remove(file);

@@ -115,6 +115,15 @@ impl Account {
         meter
     }
 
+    pub fn traffic(&self) -> PortTraffic {
+        let mut traffic = PortTraffic::default();
+        for reading in &self.readings {
+            traffic.sent += reading.sent;
+            traffic.received += reading.returned;
+        }
+        traffic
+    }
+
     /// Moves what the member has counted since last time into `totals` and `ports`.
     pub fn settle(&mut self, node: NodeId, totals: &mut Totals, ports: &mut dyn Ports) {
         for (&counter, seen) in Counter::ALL.iter().zip(&mut self.counts) {

@@ -64,6 +64,11 @@ impl Connection {
         if same { Ok(Self(socket)) } else { Err(Errno::ACCESS) }
     }
 
+    /// The process at the other end, or 0 if it is outside our PID namespace.
+    pub fn peer_pid(&self) -> u32 {
+        net::sockopt::socket_peercred(&self.0).map_or(0, |peer| peer.pid.as_raw_pid() as u32)
+    }
+
     pub fn send<T: Serialize>(&self, message: &T, descriptors: &[BorrowedFd]) -> Result<()> {
         self.transmit(message, descriptors, SendFlags::NOSIGNAL)
     }

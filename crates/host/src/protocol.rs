@@ -4,6 +4,8 @@
 //! second socket. The daemon never waits for a program.
 
 use crate::files::{DeviceFile, FileId, Operation, Outcome};
+pub mod status;
+
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 use wire::{Address, Gid, Guid, Lid, Mtu, PKey, Qpn};
@@ -67,6 +69,14 @@ pub enum Request {
     ///
     /// May carry a pidfd: the fabric then lives at least as long as that process.
     Attach { options: FabricOptions, node: Option<String> },
+    /// Answered by [`Reply::Status`], which lacks the processes' objects. Hosts that no program
+    /// has run on are left out unless `idle_nodes` is set.
+    Status { idle_nodes: bool },
+    /// Carries a socket, which the member gets with [`Notice::Inspect`]. Answered by
+    /// [`Reply::Done`].
+    Inspect { member: MemberId },
+    /// Keeps the cause of a failure for `softhca status`. Answered by [`Reply::Done`].
+    Report { cause: String },
     /// Keeps the fabric alive until [`Request::Down`]. Answered by [`Reply::Done`].
     Up,
     /// Ends the fabric. The connection closes once nothing of it is left.
@@ -92,6 +102,7 @@ pub enum Reply {
     QpBlock(QpBlock),
     Link(LinkOffer),
     Route(Route),
+    Status(Box<status::FabricStatus>),
     Operated {
         outcome: Outcome,
         /// The file is no longer readable: the caller must take one datagram from its socket.
@@ -118,6 +129,8 @@ pub enum Notice {
     Link(LinkOffer),
     /// A member that this one has a link to has gone.
     Departed(MemberId),
+    /// Carries a socket, on which the member is to send its [`status::Objects`] without waiting.
+    Inspect,
     /// Sent to every member on the port's node, after the epoch has changed.
     Port {
         port: u8,

@@ -5,6 +5,7 @@ mod installation;
 mod lifecycle;
 mod options;
 mod run;
+mod status;
 
 use clap::{Parser, Subcommand};
 use options::{FabricArguments, FabricName};
@@ -26,6 +27,10 @@ enum Command {
     Up(FabricArguments),
     /// End a fabric
     Down(FabricName),
+    /// Show a fabric's nodes, processes, queue pairs, counters and recent errors
+    Status(status::Options),
+    /// Watch a fabric live
+    Top(status::TopOptions),
     /// Serve the fabric whose socket is standard input
     #[command(hide = true)]
     Daemon(daemon::Options),
@@ -36,6 +41,8 @@ fn main() -> ExitCode {
         Command::Run(options) => return run::run(options).unwrap_or_else(report),
         Command::Up(fabric) => lifecycle::up(&fabric),
         Command::Down(name) => lifecycle::down(&name),
+        Command::Status(options) => status::show(&options),
+        Command::Top(options) => status::top(&options),
         Command::Daemon(options) => return daemon::run(&options),
     };
     result.map_or_else(report, |()| ExitCode::SUCCESS)

@@ -2,15 +2,19 @@
 
 mod directory;
 
-use crate::files::{Context, Driver};
+use crate::files::{Context, Driver, Files};
 use crate::ports::SharedPorts;
+use crate::status::program_with;
 use directory::FabricDirectory;
 use host::files::{CommandResult, DeviceFile, FileId, Operation, Outcome};
+use host::protocol::status::Endpoint;
 use host::protocol::{NodeId, Reach};
-use management::cm::{ChannelId, Datagram, Manager, Response};
+use management::cm::{ChannelId, Datagram, Manager, Response, Summary};
+use rustc_hash::FxHashMap;
 use rustix::io::{Errno, Result};
 use std::collections::VecDeque;
 use std::time::Instant;
+use wire::Qpn;
 
 pub struct RdmaCm {
     manager: Manager,
@@ -101,5 +105,21 @@ impl Driver for RdmaCm {
     fn expire(&mut self, cx: &mut Context) {
         self.manager.advance(cx.now);
         self.settle(cx);
+    }
+
+    fn endpoints(&self, files: &Files) -> Vec<Endpoint> {
+        let mut programs = FxHashMap::default();
+        let endpoint = |summary: Summary| {
+            let pid = files.opener(FileId(summary.channel.0));
+            Endpoint {
+                program: programs.entry(pid).or_insert_with(|| program_with(pid)).clone(),
+                port_space: summary.space.name().into(),
+                state: summary.state.into(),
+                address: summary.source.to_string(),
+                peer: summary.destination.map(|address| address.to_string()),
+                qp: summary.qpn.map(Qpn::get),
+            }
+        };
+        self.manager.summaries().map(endpoint).collect()
     }
 }

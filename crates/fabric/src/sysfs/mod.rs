@@ -59,6 +59,11 @@ impl Trees {
         Ok(root)
     }
 
+    /// The hosts that programs have run on.
+    pub fn nodes(&self) -> impl Iterator<Item = NodeId> {
+        self.trees.keys().copied()
+    }
+
     /// What cannot be written now, on a full disk say, is tried again with the next change.
     pub fn show_ports(&mut self, ports: &dyn Ports) {
         for (&node, tree) in &mut self.trees {

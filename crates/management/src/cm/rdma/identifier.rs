@@ -107,8 +107,7 @@ pub struct Summary {
     pub state: &'static str,
     pub source: SocketAddress,
     pub destination: Option<SocketAddress>,
-    /// The local and the remote one.
-    pub qpns: Option<(Qpn, Qpn)>,
+    pub qpn: Option<Qpn>,
 }
 
 impl Identifier {
@@ -207,7 +206,7 @@ impl Identifier {
             state,
             source: self.source?,
             destination: self.destination,
-            qpns: exchange.map(|exchange| (exchange.local.qpn, exchange.remote.qpn)),
+            qpn: exchange.map(|exchange| exchange.local.qpn).filter(|qpn| qpn.get() != 0),
         })
     }
 }
