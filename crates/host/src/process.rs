@@ -1,6 +1,7 @@
-//! Turning a process into a daemon.
+//! The calling process: becoming a daemon, and trusting no pointer into itself.
 #![allow(unsafe_code)]
 
+use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, chdir, getrlimit, setrlimit, setsid};
 use std::io;
 
@@ -26,4 +27,40 @@ pub fn detach() -> io::Result<()> {
     chdir("/")?;
     let limit = getrlimit(Resource::Nofile);
     Ok(setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?)
+}
+
+/// Copies within this process as the kernel does for a system call: a bad address gives `FAULT`.
+///
+/// # Safety
+/// Whatever is mapped at `to` must be free to change. Where a sandbox refuses the system call,
+/// both ranges must be valid.
+pub unsafe fn copy_checked(from: *const u8, to: *mut u8, length: usize) -> Result<(), Errno> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match copy_through_kernel(from, to, length) {
+            Ok(copied) if copied == length => {}
+            Ok(_) | Err(Errno::FAULT) => return Err(Errno::FAULT),
+            Err(_) if from.is_null() || to.is_null() => return Err(Errno::FAULT),
+            Err(_) => std::ptr::copy(from, to, length),
+        }
+    }
+    Ok(())
+}
+
+/// Whether `process_vm_readv` is allowed here at all.
+pub fn copies_by_system_call() -> bool {
+    // SAFETY: both are temporaries of one byte.
+    unsafe { copy_through_kernel(&0, &mut 0, 1).is_ok() }
+}
+
+/// # Safety
+/// Whatever is mapped at `to` must be free to change.
+unsafe fn copy_through_kernel(from: *const u8, to: *mut u8, length: usize) -> Result<usize, Errno> {
+    let [from, to] =
+        [from.cast_mut(), to].map(|start| libc::iovec { iov_base: start.cast(), iov_len: length });
+    let own = rustix::thread::gettid().as_raw_pid();
+    // SAFETY: the caller's promise. This is no cancellation point.
+    let copied = unsafe { libc::process_vm_readv(own, &raw const to, 1, &raw const from, 1, 0) };
+    usize::try_from(copied)
+        .map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
 }

@@ -2,6 +2,7 @@
 
 use crate::installation::library_for;
 use crate::lifecycle::{Attachment, attach};
+use crate::loadable::obstacle;
 use crate::options::{FABRIC_VARIABLE, FabricArguments};
 use anyhow::Result;
 use clap::Args;
@@ -44,6 +45,10 @@ pub fn run(options: Options) -> Result<ExitCode> {
     let library = library_for(&root);
     let directory = library.parent().unwrap_or(&library).as_os_str();
     let (program, arguments) = (&options.program[0], &options.program[1..]);
+    // It runs all the same: it may only be the launcher of programs that can use the device.
+    if let Some((path, why)) = obstacle(program).filter(|_| !options.quiet) {
+        eprintln!("softhca: {path:?} cannot load the library and will see no device: {why}");
+    }
     let error = Command::new(program)
         .args(arguments)
         // Last, because sanitizers must be first, and other wrappers call on to ours.

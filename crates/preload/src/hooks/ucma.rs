@@ -3,8 +3,8 @@
 use super::device::File;
 use super::errno_to_result;
 use host::files::{CommandResult, DeviceFile, Operation};
+use host::process::copy_checked;
 use rustix::io::{Errno, Result};
-use std::{ptr, slice};
 
 const SET_OPTION: u32 = 14;
 const MIGRATE_ID: u32 = 18;
@@ -17,20 +17,20 @@ const OLD_DESCRIPTOR: usize = 20;
 const LONGEST: usize = 1 << 16;
 
 /// # Safety
-/// The pointers inside `written` must be valid, as librdmacm's are.
+/// The program must mean the pointers inside `written` as the kernel would take them.
 pub unsafe fn write(file: File, written: &[u8]) -> Result<usize> {
     let mut command = written[..written.len().min(LONGEST)].to_vec();
     let mut old_channel = None;
     match field(written, 0).map(u32::from_ne_bytes)? {
         SET_OPTION => {
             let length = u32::from_ne_bytes(field(written, OPTION_LENGTH)?) as usize;
-            let value = user_pointer(u64::from_ne_bytes(field(written, OPTION_POINTER)?))?;
+            let value = u64::from_ne_bytes(field(written, OPTION_POINTER)?) as *const u8;
             if length > LONGEST {
                 return Err(Errno::INVAL);
             }
-            command.truncate(OPTION_END);
+            command.resize(OPTION_END + length, 0);
             // SAFETY: the caller's promise.
-            command.extend_from_slice(unsafe { slice::from_raw_parts(value, length) });
+            unsafe { copy_checked(value, command[OPTION_END..].as_mut_ptr(), length)? };
         }
         MIGRATE_ID => {
             let old = File::at(i32::from_ne_bytes(field(written, OLD_DESCRIPTOR)?));
@@ -54,17 +54,14 @@ pub unsafe fn write(file: File, written: &[u8]) -> Result<usize> {
         old.operate(Operation::Read { capacity: 0 })?;
     }
     if !result.bytes.is_empty() {
-        let response = user_pointer(result.address)?;
         // SAFETY: the caller's promise. The daemon gives no more than the command had room for.
-        unsafe { ptr::copy_nonoverlapping(result.bytes.as_ptr(), response, result.bytes.len()) };
+        unsafe {
+            copy_checked(result.bytes.as_ptr(), result.address as *mut u8, result.bytes.len())?
+        };
     }
     Ok(written.len())
 }
 
 fn field<const N: usize>(command: &[u8], offset: usize) -> Result<[u8; N]> {
     command.get(offset..).and_then(|rest| rest.first_chunk().copied()).ok_or(Errno::INVAL)
-}
-
-fn user_pointer(address: u64) -> Result<*mut u8> {
-    if address == 0 { Err(Errno::FAULT) } else { Ok(address as *mut u8) }
 }

@@ -4,6 +4,7 @@ mod sections;
 mod table;
 mod top;
 
+pub use table::printable;
 pub use top::{TopOptions, top};
 
 use crate::lifecycle::{find, refusal};
