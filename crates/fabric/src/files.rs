@@ -107,13 +107,13 @@ pub struct Files {
 }
 
 impl Files {
-    /// Says whether anything is queued on `file`.
+    /// Says, whenever the queue of `file` has changed, whether anything is in it.
     ///
     /// Only the program can take a token back. So a file that is emptied by something other
     /// than an operation on it looks readable until its next operation.
     pub fn set_readable(&mut self, file: FileId, readable: bool) {
         if let Some(open) = self.open.get_mut(&file) {
-            if readable && !open.readable {
+            if readable {
                 self.pending.push(file);
             }
             open.readable = readable;
@@ -193,10 +193,14 @@ impl Files {
     }
 
     /// Whether the program must now take the token from `file`.
+    ///
+    /// A token wakes only one of the threads that wait. So when an operation has changed a queue
+    /// without emptying it, a fresh token replaces the old.
     pub(crate) fn recall_token(&mut self, file: FileId) -> bool {
-        self.open
-            .get_mut(&file)
-            .is_some_and(|open| !open.readable && std::mem::take(&mut open.holds_token))
+        let changed = self.pending.contains(&file);
+        self.open.get_mut(&file).is_some_and(|open| {
+            (changed || !open.readable) && std::mem::take(&mut open.holds_token)
+        })
     }
 
     pub(crate) fn flush(&mut self, poller: &Poller) {

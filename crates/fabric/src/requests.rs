@@ -187,7 +187,7 @@ impl Daemon {
         }
         let mut cx = Context { now: Instant::now(), files: &mut self.files };
         let outcome = self.drivers.of(device)?.operate(&mut cx, file, operation);
-        plain(Reply::Operated { outcome, emptied: self.files.recall_token(file) })
+        plain(Reply::Operated { outcome, recall: self.files.recall_token(file) })
     }
 
     fn client(&mut self, serial: Serial) -> &mut Client {

@@ -105,8 +105,8 @@ pub enum Reply {
     Status(Box<status::FabricStatus>),
     Operated {
         outcome: Outcome,
-        /// The file is no longer readable: the caller must take one datagram from its socket.
-        emptied: bool,
+        /// The caller must take one token from the file's socket.
+        recall: bool,
     },
     Attached {
         node: NodeId,

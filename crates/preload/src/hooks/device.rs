@@ -52,8 +52,8 @@ impl File {
     /// One round trip to the file's driver.
     pub fn operate(self, operation: Operation) -> Result<Outcome> {
         match line::call(&Request::Operate { file: self.id, operation })? {
-            (Reply::Operated { outcome, emptied }, _) => {
-                if emptied {
+            (Reply::Operated { outcome, recall }, _) => {
+                if recall {
                     let _ = self.socket().try_receive::<()>();
                 }
                 Ok(outcome)

@@ -73,3 +73,8 @@ fn the_rdma_tool_shows_the_device() {
     assert!(json.contains(r#""netdev":"eth0""#), "{json}");
     assert!(host.run("rdma dev").succeeds().stdout.starts_with("0: softhca0: node_type ca"));
 }
+
+#[test]
+fn a_device_files_descriptor_behaves_as_the_kernels() {
+    Host::new().compile("device_file", "cc device_file.c").run("device_file").succeeds();
+}
