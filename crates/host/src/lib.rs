@@ -2,11 +2,14 @@
 
 pub mod control;
 pub mod device;
+pub mod doorbell;
 pub mod environment;
 pub mod files;
 pub mod interfaces;
+pub mod memory;
 pub mod narrow;
 pub mod process;
 pub mod protocol;
 pub mod shared;
 pub mod udp;
+pub mod thread;

@@ -35,13 +35,14 @@ pub use attributes::{AttributeMask, Attributes, Capacities, QpKind, QpState};
 pub use completion::{Completion, CompletionKind, Origin, Slot, Status};
 pub use congestion::{CongestionWindow, Feedback};
 pub use error::{Error, ErrorKind, Failure};
-pub use memory::{Access, Denial, Pd, Region, RegionKind, Sge, Span, Spans};
+pub use memory::{Access, Denial, Pd, Region, RegionKind, Sge, Spans};
 pub use queue_pair::{QpConfig, QueuePair, Receives};
 pub use receive_queue::{Receive, ReceiveQueue};
 pub use surroundings::{
     Arrival, AtomicOperation, Carrier, Cq, Device, Packet, QpEvent, Shortcut, Srq, SrqBinding, Xrcd,
 };
 pub use timer::Patience;
+pub use wire::Span;
 pub use work::{Action, Bind, Datagram, Path, SendFlags, SendRequest, Target};
 
 #[cfg(test)]

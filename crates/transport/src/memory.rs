@@ -5,7 +5,7 @@ use bitflags::bitflags;
 use smallvec::SmallVec;
 use std::fmt;
 use wire::packet::RemoteAddress;
-use wire::{Key, Qpn};
+use wire::{Key, Qpn, Span};
 
 bitflags! {
     /// `enum ibv_access_flags`.
@@ -58,14 +58,6 @@ pub struct Sge {
     pub address: u64,
     pub length: u32,
     pub key: u32,
-}
-
-/// Bytes of the owner's memory that a key has been found to cover.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Span {
-    /// 0 in the null region, which reads as zeros and swallows writes.
-    pub address: u64,
-    pub length: u32,
 }
 
 pub type Spans = SmallVec<[Span; 4]>;

@@ -275,6 +275,12 @@ impl QueuePair {
         }
     }
 
+    /// Whether any request has come from the peer.
+    #[inline]
+    pub fn is_established(&self) -> bool {
+        self.responder.established
+    }
+
     /// If a request has found no receive since the last call: the shared queue that was empty, or
     /// `None` for the queue pair's own.
     #[inline]

@@ -12,8 +12,10 @@ mod numbers;
 pub mod packet;
 mod port;
 pub mod roce;
+mod span;
 
 pub use address::{Address, Gid, GlobalRoute, Guid, Lid, PKey};
 pub use counter::Counter;
 pub use numbers::{Key, Mtu, Psn, QKey, Qpn};
 pub use port::{LinkKind, NodeId, PortChange, PortState};
+pub use span::Span;

@@ -2,10 +2,17 @@
 //!
 //! Any process can be killed or stopped at any instruction, so nothing here is a lock.
 
+mod board;
 mod fabric_page;
+mod lease;
 mod ledger;
+mod link;
+pub mod ring;
 mod segment;
 
+pub use board::{Attention, Board, Identity, Record};
 pub use fabric_page::{BlockOwner, FabricPage};
+pub use lease::Lease;
 pub use ledger::{Counter, Ledger, Meter, Tally};
+pub use link::{Inbox, LinkEnd, Outbox};
 pub use segment::{Segment, Shareable, empty_memfd};

@@ -1,0 +1,57 @@
+//! Lets an owner revoke a key while a peer may be about to copy through it.
+//!
+//! The peer takes the lease, *then* checks the key, then copies. The owner withdraws the key,
+//! *then* looks at the lease. One of them is sure to see the other.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+
+/// In place of a thread id: the copy is into mapped memory, where nothing can stop it.
+const UNSTOPPABLE: u32 = u32::MAX;
+
+#[repr(C, align(128))]
+pub struct Lease {
+    /// A count of takings above the copying thread's id, which is 0 when nobody copies.
+    holder: AtomicU64,
+    /// The two remote `iovec`s, which the kernel reads from here when the copy starts.
+    pub(crate) iovecs: [AtomicU64; 4],
+    /// The peer keeps mappings of the owner's regions, and wants to hear when one goes.
+    pub maps_regions: AtomicBool,
+}
+
+pub struct Held<'a>(&'a Lease, u64);
+
+impl Drop for Held<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.holder.store(self.1, Release);
+    }
+}
+
+impl Lease {
+    /// Takes the lease for a copy by `thread` through a system call, or else into mapped memory.
+    #[inline]
+    pub fn take(&self, thread: Option<u32>) -> Held<'_> {
+        let count = (self.holder.load(Relaxed) >> 32).wrapping_add(1) << 32;
+        self.holder.swap(count | u64::from(thread.unwrap_or(UNSTOPPABLE)), SeqCst);
+        Held(self, count)
+    }
+
+    /// Returns once no copy that began under a withdrawn key can change another byte.
+    pub fn revoke(&self, is_alive: impl Fn() -> bool) {
+        fence(SeqCst);
+        let holder = self.holder.load(Acquire);
+        let thread = holder as u32;
+        if thread == 0 {
+            return;
+        }
+        // The kernel refuses a call with such a length, so a stopped thread is harmless.
+        self.iovecs[1].store(u64::MAX, SeqCst);
+        let mut patience = crate::thread::Backoff::default();
+        while self.holder.load(Acquire) == holder && is_alive() {
+            if patience.wait() && thread != UNSTOPPABLE && crate::thread::is_stopped(thread) {
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! The memory that a pair of members shares: a ring and a lease in each direction.
+#![allow(unsafe_code)]
+
+use super::ring::{Consumer, Frame, Label, Producer, Read, Ring, SLOT_BYTES};
+use super::{Lease, Segment, Shareable};
+use crate::protocol::MemberId;
+use rustix::fd::AsFd;
+use rustix::io::Result;
+use std::sync::Arc;
+
+#[repr(C)]
+struct Lane {
+    /// The sender's claim on the receiver's memory.
+    lease: Lease,
+    ring: Ring,
+}
+
+#[repr(C)]
+struct LinkPage([Lane; 2]);
+
+// SAFETY: it holds only atomics, and cells of plain numbers.
+unsafe impl Shareable for LinkPage {}
+
+struct LaneRef {
+    page: Arc<Segment<LinkPage>>,
+    second: bool,
+}
+
+impl LaneRef {
+    #[inline(always)]
+    fn get(&self) -> &Lane {
+        &self.page.0[usize::from(self.second)]
+    }
+}
+
+/// One member's view of a link.
+pub struct LinkEnd {
+    pub outbox: Outbox,
+    pub inbox: Inbox,
+}
+
+impl LinkEnd {
+    /// A member maps each link once. One that is linked to itself reads the lane that it writes.
+    pub fn map(memfd: impl AsFd, own: MemberId, peer: MemberId) -> Result<Self> {
+        let page = Arc::new(Segment::map(memfd)?);
+        let outgoing = LaneRef { page: Arc::clone(&page), second: own > peer };
+        let incoming = LaneRef { page, second: peer > own };
+        Ok(Self {
+            outbox: Outbox { lane: outgoing, producer: Producer::default() },
+            inbox: Inbox { lane: incoming, consumer: Consumer::default() },
+        })
+    }
+}
+
+pub struct Outbox {
+    lane: LaneRef,
+    producer: Producer,
+}
+
+impl Outbox {
+    /// See [`Producer::push`].
+    #[inline(always)]
+    pub fn push(
+        &mut self,
+        label: Label,
+        urgent: bool,
+        head: impl FnOnce(&mut [u8; SLOT_BYTES]) -> usize,
+        body: (u32, impl FnOnce(&mut [u8])),
+    ) -> bool {
+        // SAFETY: each lane has one sending member, which has one outbox for it.
+        unsafe { self.producer.push(&self.lane.get().ring, (label, urgent), head, body) }
+    }
+
+    pub fn can_take(&mut self, body_length: u32) -> bool {
+        self.producer.can_take(&self.lane.get().ring, body_length)
+    }
+
+    #[inline]
+    pub fn pushed(&self) -> u32 {
+        self.producer.pushed()
+    }
+
+    #[inline]
+    pub fn may_have_backlog(&self) -> bool {
+        self.producer.may_have_backlog()
+    }
+
+    pub fn consumed(&mut self) -> u32 {
+        self.producer.consumed(&self.lane.get().ring)
+    }
+
+    /// This member's claim on the peer's memory.
+    #[inline]
+    pub fn lease(&self) -> &Lease {
+        &self.lane.get().lease
+    }
+}
+
+pub struct Inbox {
+    lane: LaneRef,
+    consumer: Consumer,
+}
+
+impl Inbox {
+    #[inline(always)]
+    pub fn has_frame(&self) -> bool {
+        self.consumer.has_frame(&self.lane.get().ring)
+    }
+
+    #[inline(always)]
+    pub fn peek(&self) -> Option<Frame<'_>> {
+        // SAFETY: each lane has one receiving member, which has one inbox for it.
+        unsafe { self.consumer.peek(&self.lane.get().ring) }
+    }
+
+    #[inline(always)]
+    pub fn pass(&mut self, frame: Read) {
+        self.consumer.pass(frame);
+    }
+
+    /// See [`Consumer::release`].
+    #[inline(always)]
+    pub fn release(&mut self) -> bool {
+        self.consumer.release(&self.lane.get().ring)
+    }
+
+    /// The peer's claim on this member's memory.
+    pub fn lease(&self) -> &Lease {
+        &self.lane.get().lease
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::shared::empty_memfd;
+    use crate::shared::ring::LONGEST_BODY;
+
+    fn length_of(frame: u32) -> u32 {
+        [0, 8, 44, 45, 1000, 4097, LONGEST_BODY]
+            [(frame.wrapping_mul(2_654_435_761) >> 16) as usize % 7]
+    }
+
+    #[test]
+    fn frames_of_all_sizes_cross_in_order_whoever_is_ahead() {
+        let memfd = empty_memfd("test").unwrap();
+        let mut outbox = LinkEnd::map(&memfd, MemberId(1), MemberId(2)).unwrap().outbox;
+        let mut inbox = LinkEnd::map(&memfd, MemberId(2), MemberId(1)).unwrap().inbox;
+        let (mut sent, mut received) = (0u32, 0u32);
+        for round in 0..3000 {
+            for _ in 0..[1, 3, 700][round % 3] {
+                let head = |head: &mut [u8; SLOT_BYTES]| {
+                    head[..4].copy_from_slice(&sent.to_ne_bytes());
+                    4
+                };
+                let body = (length_of(sent), |body: &mut [u8]| body.fill(sent as u8));
+                let promised = outbox.can_take(length_of(sent));
+                let taken = outbox.push(Label::default(), false, head, body);
+                assert!(taken || !promised);
+                sent += u32::from(taken);
+            }
+            for _ in 0..[2, 1000, 1, 5, 1000][round % 5] {
+                let Some(frame) = inbox.peek() else { break };
+                assert_eq!(frame.head, received.to_ne_bytes());
+                assert!(frame.body == vec![received as u8; length_of(received) as usize]);
+                inbox.pass(frame.finish());
+                received += 1;
+            }
+            inbox.release();
+        }
+        assert!(sent > 10_000);
+        assert_eq!(outbox.consumed(), sent);
+    }
+}

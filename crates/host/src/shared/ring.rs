@@ -1,0 +1,270 @@
+//! A queue of frames from one process to another, with no lock and no system call.
+//!
+//! A frame takes one slot, which is one cache line, so a small message crosses in one transfer.
+//! A body that does not fit there goes to the bulk area. Each slot's stamp says which frame it
+//! holds, so the consumer needs no shared head to find work.
+#![allow(unsafe_code)]
+
+use std::cell::UnsafeCell;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+
+const SLOTS: u32 = 512;
+/// Slots that only urgent frames may take, so that acknowledgements pass a full ring.
+const RESERVED_SLOTS: u32 = 64;
+const BULK_BYTES: u32 = 1 << 19;
+/// Light traffic stays within about this much of the bulk area, and leaves the rest untouched.
+const WARM_BYTES: u32 = 1 << 15;
+const LINE: u32 = 64;
+
+/// The room in a slot for a frame's head, and for its body if that fits too.
+pub const SLOT_BYTES: usize = 48;
+/// The longest body. Several fit at once, so both ends copy at the same time.
+pub const LONGEST_BODY: u32 = 1 << 16;
+
+/// What the ring's user says about a frame.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Label {
+    pub tag: u32,
+    pub kind: u8,
+    pub detail: u8,
+}
+
+#[repr(C)]
+struct Contents {
+    tag: u32,
+    kind: u8,
+    detail: u8,
+    head_length: u8,
+    /// The body starts the bulk area's next lap.
+    wraps: u8,
+    body_length: u32,
+    bytes: [u8; SLOT_BYTES],
+}
+
+#[repr(C, align(64))]
+struct Slot {
+    /// One more than the number of the frame that the slot holds.
+    stamp: AtomicU32,
+    contents: UnsafeCell<Contents>,
+}
+
+#[repr(C, align(128))]
+struct Alone<T>(T);
+
+#[repr(C)]
+pub struct Ring {
+    consumed: Alone<AtomicU64>,
+    /// The producer has found no room, and wants to hear when there is some.
+    starved: Alone<AtomicBool>,
+    slots: [Slot; SLOTS as usize],
+    bulk: UnsafeCell<[u8; BULK_BYTES as usize]>,
+}
+
+// SAFETY: a slot and its part of the bulk area are the producer's until it stores the stamp, then
+// the consumer's until it stores `consumed`.
+unsafe impl Sync for Ring {}
+
+/// How many frames and bulk bytes have passed a point. Both counts wrap.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Position {
+    frames: u32,
+    bytes: u32,
+}
+
+impl Ring {
+    #[inline(always)]
+    fn slot(&self, frame: u32) -> &Slot {
+        &self.slots[(frame % SLOTS) as usize]
+    }
+
+    #[inline(always)]
+    fn bulk(&self, position: u32, length: usize) -> *mut [u8] {
+        let offset = (position % BULK_BYTES) as usize;
+        assert!(offset + length <= BULK_BYTES as usize, "a frame runs past the end of its ring");
+        std::ptr::slice_from_raw_parts_mut(
+            self.bulk.get().cast::<u8>().wrapping_add(offset),
+            length,
+        )
+    }
+}
+
+const fn next_lap(bytes: u32) -> u32 {
+    bytes.wrapping_add(BULK_BYTES - 1) & !(BULK_BYTES - 1)
+}
+
+#[derive(Debug, Default)]
+pub struct Producer {
+    head: Position,
+    /// What the consumer had released when last looked at.
+    tail: Position,
+}
+
+impl Producer {
+    /// Adds a frame if there is room. `head` returns how many bytes it wrote.
+    ///
+    /// # Safety
+    /// This must be the ring's only producer, and always be used with the same ring.
+    #[inline(always)]
+    pub unsafe fn push(
+        &mut self,
+        ring: &Ring,
+        (label, urgent): (Label, bool),
+        head: impl FnOnce(&mut [u8; SLOT_BYTES]) -> usize,
+        (body_length, body): (u32, impl FnOnce(&mut [u8])),
+    ) -> bool {
+        let slots = if urgent { SLOTS } else { SLOTS - RESERVED_SLOTS };
+        if !self.has_room(ring, |head, tail| head.frames.wrapping_sub(tail.frames) < slots) {
+            return false;
+        }
+        let slot = ring.slot(self.head.frames);
+        // SAFETY: the consumer has released this slot, and does not look until it is stamped.
+        let contents = unsafe { &mut *slot.contents.get() };
+        let head_length = head(&mut contents.bytes);
+        let mut wraps = false;
+        if let Some(rest) = contents.bytes.get_mut(head_length..head_length + body_length as usize)
+        {
+            body(rest);
+        } else {
+            let Some(start) = self.claim_bulk(ring, body_length) else { return false };
+            // SAFETY: `claim_bulk` found these bytes released.
+            body(unsafe { &mut *ring.bulk(start, body_length as usize) });
+            wraps = start != self.head.bytes;
+            self.head.bytes = start.wrapping_add(body_length.next_multiple_of(LINE));
+        }
+        (contents.tag, contents.kind, contents.detail) = (label.tag, label.kind, label.detail);
+        (contents.head_length, contents.wraps) = (head_length as u8, wraps.into());
+        contents.body_length = body_length;
+        self.head.frames = self.head.frames.wrapping_add(1);
+        slot.stamp.store(self.head.frames, Release);
+        true
+    }
+
+    /// Whether a frame that is not urgent, with a body this long, is sure to fit.
+    pub fn can_take(&mut self, ring: &Ring, body_length: u32) -> bool {
+        self.has_room(ring, |head, tail| {
+            head.frames.wrapping_sub(tail.frames) < SLOTS - RESERVED_SLOTS
+                && head.bytes.wrapping_sub(tail.bytes) + 2 * (body_length + LINE) <= BULK_BYTES
+        })
+    }
+
+    /// How many frames have been pushed. It wraps.
+    #[inline]
+    pub fn pushed(&self) -> u32 {
+        self.head.frames
+    }
+
+    /// Whether any frame was unconsumed when last looked at.
+    #[inline]
+    pub fn may_have_backlog(&self) -> bool {
+        self.head.frames != self.tail.frames
+    }
+
+    /// Looks how many frames the consumer has released. It wraps.
+    pub fn consumed(&mut self, ring: &Ring) -> u32 {
+        let word = ring.consumed.0.load(Acquire);
+        let frames = word as u32;
+        // An unchanged position may lie before a lap that `claim_bulk` has skipped.
+        if frames != self.tail.frames {
+            let bytes = (word >> 32) as u32;
+            let ahead = bytes.wrapping_sub(self.tail.bytes) as i32 > 0;
+            self.tail = Position { frames, bytes: if ahead { bytes } else { self.tail.bytes } };
+        }
+        frames
+    }
+
+    #[inline(always)]
+    fn has_room(&mut self, ring: &Ring, fits: impl Fn(Position, Position) -> bool) -> bool {
+        if fits(self.head, self.tail) {
+            return true;
+        }
+        self.consumed(ring);
+        let room = fits(self.head, self.tail);
+        if !room && !ring.starved.0.load(Relaxed) {
+            ring.starved.0.store(true, Relaxed);
+        }
+        room
+    }
+
+    /// Finds where a body goes in the bulk area, if there is room.
+    #[inline]
+    fn claim_bulk(&mut self, ring: &Ring, length: u32) -> Option<u32> {
+        let offset = self.head.bytes % BULK_BYTES;
+        let leaves_warm_part = offset != 0 && offset / WARM_BYTES != (offset + length) / WARM_BYTES;
+        if leaves_warm_part && self.consumed(ring) == self.head.frames {
+            self.tail.bytes = next_lap(self.head.bytes);
+            return Some(self.tail.bytes);
+        }
+        let start =
+            if offset + length > BULK_BYTES { next_lap(self.head.bytes) } else { self.head.bytes };
+        let end = start.wrapping_add(length);
+        self.has_room(ring, |_, tail| end.wrapping_sub(tail.bytes) <= BULK_BYTES).then_some(start)
+    }
+}
+
+#[derive(Debug)]
+pub struct Frame<'a> {
+    pub label: Label,
+    pub head: &'a [u8],
+    pub body: &'a [u8],
+    after: Position,
+}
+
+/// Proof that a frame has been read, for [`Consumer::pass`].
+#[derive(Clone, Copy, Debug)]
+pub struct Read(Position);
+
+impl Frame<'_> {
+    #[inline(always)]
+    pub fn finish(self) -> Read {
+        Read(self.after)
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Consumer {
+    position: Position,
+}
+
+impl Consumer {
+    #[inline(always)]
+    pub fn has_frame(&self, ring: &Ring) -> bool {
+        ring.slot(self.position.frames).stamp.load(Acquire) == self.position.frames.wrapping_add(1)
+    }
+
+    /// The oldest frame that has not been passed.
+    ///
+    /// # Safety
+    /// This must be the ring's only consumer, and always be used with the same ring.
+    #[inline(always)]
+    pub unsafe fn peek<'a>(&'a self, ring: &'a Ring) -> Option<Frame<'a>> {
+        if !self.has_frame(ring) {
+            return None;
+        }
+        // SAFETY: the slot is stamped, and cannot be released while `self` is borrowed.
+        let contents = unsafe { &*ring.slot(self.position.frames).contents.get() };
+        let (head, rest) = contents.bytes.split_at(contents.head_length.into());
+        let mut after = Position { frames: self.position.frames.wrapping_add(1), ..self.position };
+        let body = rest.get(..contents.body_length as usize).unwrap_or_else(|| {
+            let start = if contents.wraps != 0 { next_lap(after.bytes) } else { after.bytes };
+            after.bytes = start.wrapping_add(contents.body_length.next_multiple_of(LINE));
+            // SAFETY: these bytes belong to the stamped slot.
+            unsafe { &*ring.bulk(start, contents.body_length as usize) }
+        });
+        let label = Label { tag: contents.tag, kind: contents.kind, detail: contents.detail };
+        Some(Frame { label, head, body, after })
+    }
+
+    #[inline(always)]
+    pub fn pass(&mut self, frame: Read) {
+        self.position = frame.0;
+    }
+
+    /// Gives the passed frames' room back. Returns whether the producer was waiting for some.
+    #[inline(always)]
+    pub fn release(&mut self, ring: &Ring) -> bool {
+        let Position { frames, bytes } = self.position;
+        ring.consumed.0.store(u64::from(bytes) << 32 | u64::from(frames), Release);
+        ring.starved.0.load(Relaxed) && ring.starved.0.swap(false, Relaxed)
+    }
+}
