@@ -11,5 +11,5 @@ pub mod narrow;
 pub mod process;
 pub mod protocol;
 pub mod shared;
-pub mod udp;
 pub mod thread;
+pub mod udp;

@@ -3,7 +3,7 @@
 use crate::Srq;
 use std::fmt;
 use wire::packet::Extra;
-use wire::{Lid, Qpn};
+use wire::{Gid, Lid, Qpn};
 
 macro_rules! statuses {
     ($($variant:ident = $code:literal $name:literal,)*) => {
@@ -64,16 +64,39 @@ pub enum CompletionKind {
     ReceiveWrite = 129,
 }
 
+impl fmt::Display for CompletionKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Send => "a send",
+            Self::Write => "an RDMA write",
+            Self::Read => "an RDMA read",
+            Self::CompareSwap => "a compare-and-swap",
+            Self::FetchAdd => "a fetch-and-add",
+            Self::Bind => "a window bind",
+            Self::Invalidate => "a local invalidate",
+            Self::Flush => "a flush",
+            Self::AtomicWrite => "an atomic write",
+            Self::Receive | Self::ReceiveWrite => "a receive",
+        })
+    }
+}
+
 /// Who sent a received message, and how it came.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Origin {
     pub qp: Qpn,
     pub lid: Lid,
     pub pkey_index: u16,
-    /// On RoCE this says, as mlx5 does, that the network header is IPv6 (1) or IPv4 (2).
     pub service_level: u8,
     pub path_bits: u8,
     pub has_grh: bool,
+}
+
+impl Origin {
+    /// On RoCE, mlx5 reports the kind of network header as the service level, and UCX relies on it.
+    pub fn roce_service_level(gid: Gid) -> u8 {
+        if gid.to_ip().is_ipv4() { 2 } else { 1 }
+    }
 }
 
 /// The queue space that polling a completion frees. As on hardware, nothing else frees it.

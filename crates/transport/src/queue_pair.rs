@@ -271,14 +271,15 @@ impl QueuePair {
         self.requester.queue.len()
     }
 
-    /// How many more send requests fit in the queue.
-    pub fn send_room(&self) -> u32 {
-        self.config.capacities.max_send_wr - self.requester.occupied
-    }
-
     /// What the network has done with this queue pair's packets since the last call.
     pub fn take_feedback(&mut self) -> Feedback {
         std::mem::take(&mut self.requester.feedback)
+    }
+
+    /// Whether there is a failure or a starvation to take.
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        self.failure.is_some() || self.responder.starved.is_some()
     }
 
     /// What has gone wrong since the last call. The state may have changed with it.

@@ -133,7 +133,7 @@ impl QueuePair {
         sges: &[Sge],
         device: &mut impl Device,
     ) -> Result<(), Box<Error>> {
-        let length = self.check_send(&request, sges)?;
+        let length = self.check_send(&request, sges, 0)?;
         let data = if !is_inline(&request) {
             Data::Registered(copy_sges(sges))
         } else if length as usize <= SHORT {
@@ -163,9 +163,15 @@ impl QueuePair {
         Ok(())
     }
 
-    /// Checks a request as `post_send` does, and returns its length, capped just past the limit.
+    /// Checks a request as `post_send` would after `earlier` others, and returns its length, capped
+    /// just past the limit.
     #[inline(always)]
-    pub fn check_send(&self, request: &SendRequest, sges: &[Sge]) -> Result<u32, Box<Error>> {
+    pub fn check_send(
+        &self,
+        request: &SendRequest,
+        sges: &[Sge],
+        earlier: u32,
+    ) -> Result<u32, Box<Error>> {
         let (kind, state, capacities) = (self.config.kind, self.state(), &self.config.capacities);
         require!(
             !matches!(state, QpState::Reset | QpState::Init | QpState::Rtr),
@@ -173,7 +179,7 @@ impl QueuePair {
             "the QP is in {state}; sending needs RTS"
         );
         require!(
-            self.requester.occupied < capacities.max_send_wr,
+            self.requester.occupied + earlier < capacities.max_send_wr,
             Full,
             "the send queue is full: max_send_wr is {}, and only polling a signalled request's completion frees entries",
             capacities.max_send_wr
@@ -181,7 +187,7 @@ impl QueuePair {
         require!(
             request.action.is_offered_by(kind.service()),
             Invalid,
-            "a {kind} QP cannot do a {:?} of this kind",
+            "a {kind} QP cannot do {} of this kind",
             request.action.completion_kind()
         );
         let addressed = match request.target {

@@ -30,7 +30,7 @@ pub(crate) struct Responder {
     /// The latest atomics' results, for duplicates.
     results: VecDeque<(Psn, u64)>,
     /// The queue that had no receive for the expected packet.
-    starved: Option<Option<Srq>>,
+    pub starved: Option<Option<Srq>>,
     established: bool,
 }
 

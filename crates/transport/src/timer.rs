@@ -61,6 +61,15 @@ impl QueuePair {
         self.in_flight() > 0 || self.requester.timer.awaits_receiver()
     }
 
+    /// Whether a tick at `now` would use up a retry, unless the peer is excused.
+    pub fn times_out_at(&self, now: Duration) -> bool {
+        matches!(self.requester.timer.wait, Wait::Answer { since, .. } if now >= since + self.timeout())
+    }
+
+    fn timeout(&self) -> Duration {
+        Duration::from_nanos(4096 << self.attributes.timeout)
+    }
+
     /// Lets time pass, and returns when to call again at the latest. `now` never goes back.
     pub fn tick(
         &mut self,
@@ -80,7 +89,7 @@ impl QueuePair {
         if self.in_flight() == 0 || self.attributes.timeout == 0 {
             return None;
         }
-        let timeout = Duration::from_nanos(4096 << self.attributes.timeout);
+        let timeout = self.timeout();
         let probe_delay = match patience {
             Patience::ProbeAfter(delay) if self.attributes.retry_cnt > 0 => Some(delay),
             _ => None,

@@ -225,6 +225,11 @@ impl QueuePair {
         }
     }
 
+    /// Whether a half-received message holds one of this queue's receives.
+    pub fn is_filling(&self, srq: crate::Srq) -> bool {
+        self.responder.claim.as_ref().is_some_and(|claim| claim.slot == Slot::SharedReceive(srq))
+    }
+
     /// Flushes the receive that a half-received message holds.
     pub(crate) fn abandon_receive(&mut self, device: &mut impl Device) {
         self.responder.message = None;

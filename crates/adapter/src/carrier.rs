@@ -1,0 +1,143 @@
+//! Hands a queue pair's packets to the path that their route names.
+
+use crate::direct::frames::{self, Envelope};
+use crate::direct::links::LinkId;
+use crate::paths::Paths;
+use crate::routes::Known;
+use host::protocol::Reach;
+use host::shared::ring::LONGEST_BODY;
+use smallvec::SmallVec;
+use transport::{Carrier, Packet, Path, QpKind, QueuePair, Shortcut};
+use wire::{Counter, Mtu, PKey, Qpn};
+
+/// The queue pair that is sending.
+#[derive(Clone, Copy, Debug)]
+pub struct Sending {
+    pub qp: Qpn,
+    pub peer: Qpn,
+    pub mtu: Mtu,
+    pub pkey: PKey,
+    pub kind: QpKind,
+    pub initiator_depth: u8,
+}
+
+pub struct QpCarrier<'a> {
+    paths: &'a mut Paths,
+    sending: Sending,
+    /// The way to a connected queue pair's peer.
+    path: Option<Path>,
+    /// The link that had no room.
+    pub blocked_on: Option<LinkId>,
+    /// How many frames the link had carried after the last one that went through here.
+    pub sent_upto: Option<u32>,
+}
+
+impl<'a> QpCarrier<'a> {
+    #[inline(always)]
+    pub fn new(paths: &'a mut Paths, qp: &QueuePair, path: Option<Path>) -> Self {
+        let attributes = qp.attributes();
+        let sending = Sending {
+            qp: qp.number(),
+            peer: attributes.dest_qp,
+            mtu: attributes.path_mtu,
+            pkey: qp.pkey(),
+            kind: qp.config().kind,
+            initiator_depth: attributes.initiator_depth(),
+        };
+        Self { paths, sending, path, blocked_on: None, sent_upto: None }
+    }
+
+    /// Gives every member of a group its copy, or none of them.
+    #[cold]
+    fn send_to_group(&mut self, packet: &Packet<'_>, path: &Path) -> bool {
+        let Paths { home, daemon, routes, links } = &mut *self.paths;
+        let known = routes.get(path, daemon);
+        let Reach::Group { members, .. } = &known.route.reach else { return true };
+        let targets: SmallVec<[LinkId; 8]> =
+            members.iter().filter_map(|&member| links.reach_member(member, daemon)).collect();
+        let length = packet.length + Envelope::LENGTH;
+        self.blocked_on =
+            targets.iter().copied().find(|&link| !links[link].outbox.can_take(length));
+        if self.blocked_on.is_none() {
+            let envelope = Envelope::new(known, path, packet);
+            for link in targets {
+                frames::send_datagram(&mut links[link], packet, &envelope);
+            }
+            meter(home, known, packet.mtu, packet.length);
+        }
+        self.blocked_on.is_none()
+    }
+}
+
+#[inline(always)]
+fn meter(home: &crate::home::Home, known: &Known, mtu: Mtu, length: u32) {
+    let meter = home.ledger.meter(known.route.meter);
+    meter.sent_packets.add(mtu.packets(length).into());
+    meter.sent_bytes.add(length.into());
+}
+
+impl Carrier for QpCarrier<'_> {
+    #[inline(always)]
+    fn burst(&self, mtu: Mtu) -> u32 {
+        mtu.packets(LONGEST_BODY)
+    }
+
+    #[inline(always)]
+    fn send(&mut self, packet: &Packet<'_>) -> bool {
+        let Some(path) = packet.datagram.map(|datagram| datagram.path).or(self.path) else {
+            return true;
+        };
+        let Paths { home, daemon, routes, links } = &mut *self.paths;
+        let known = routes.get(&path, daemon);
+        let target = match known.route.reach {
+            Reach::Port { node, .. } => links.reach_qp(packet.header.destination, node, daemon),
+            Reach::Group { .. } if packet.header.destination == Qpn::MULTICAST => {
+                return self.send_to_group(packet, &path);
+            }
+            Reach::Group { .. } | Reach::Network | Reach::Nowhere { .. } => {
+                home.count(Counter::NoRoute);
+                return true;
+            }
+        };
+        if let Some((id, _)) = target {
+            let link = &mut links[id];
+            let taken = match packet.datagram {
+                None => frames::send_connected(link, packet, known.outbound_tag),
+                Some(_) => {
+                    frames::send_datagram(link, packet, &Envelope::new(known, &path, packet))
+                }
+            };
+            if !taken {
+                self.blocked_on = Some(id);
+                return false;
+            }
+            self.sent_upto = Some(link.outbox.pushed());
+        } else {
+            home.count(Counter::UnknownQp);
+        }
+        meter(home, known, packet.mtu, packet.length);
+        true
+    }
+
+    fn take_shortcut(&mut self, shortcut: &Shortcut<'_>) -> bool {
+        let Paths { home, daemon, routes, links } = &mut *self.paths;
+        let Some(known) = self.path.map(|path| routes.get(&path, daemon)) else { return false };
+        let Reach::Port { node, .. } = known.route.reach else { return false };
+        let Some((link, index)) = links.reach_qp(self.sending.peer, node, daemon) else {
+            return false;
+        };
+        if !links[link].take_shortcut(shortcut, &self.sending, (index, known.outbound_tag)) {
+            return false;
+        }
+        let Sending { mtu, .. } = self.sending;
+        if shortcut.needed == transport::Access::REMOTE_READ {
+            meter(home, known, mtu, 0);
+            let meter = home.ledger.meter(known.route.meter);
+            meter.returned_packets.add(mtu.packets(shortcut.length).into());
+            meter.returned_bytes.add(shortcut.length.into());
+        } else {
+            meter(home, known, mtu, shortcut.length);
+        }
+        true
+    }
+}

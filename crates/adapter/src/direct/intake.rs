@@ -1,0 +1,184 @@
+//! Takes frames out of the rings, and lets waiting senders put more in.
+
+use super::frames::{self, Content, Envelope};
+use super::links::LinkId;
+use crate::device::State;
+use host::protocol::MemberId;
+use host::shared::ring::Frame;
+use std::time::Duration;
+use transport::{Arrival, Origin, QpKind, Receives};
+use wire::packet::{Header, Operation, Service};
+use wire::{Counter, Qpn};
+
+/// The frames that one link may deliver before the others, and the program, get their turn.
+const BATCH: u32 = 64;
+/// After a frame this long, its room is given back at once, so that the sender keeps copying.
+const LONG_FRAME: usize = 8192;
+/// A program with this many receives completed and unpolled is behind, not out of buffers.
+const BEHIND: u32 = 8;
+/// How long such a program may keep unreliable messages waiting before they are dropped.
+const GRACE: Duration = Duration::from_millis(100);
+
+impl State {
+    /// Gives each link a turn. Returns whether anything moved.
+    #[inline(always)]
+    pub fn serve_links(&mut self) -> bool {
+        let mut moved = false;
+        for link in (0..self.paths.links.len()).map(LinkId) {
+            if self.paths.links[link].inbox.as_ref().is_some_and(|inbox| inbox.has_frame()) {
+                moved |= self.take_frames(link);
+            }
+            if !self.paths.links[link].blocked.is_empty() {
+                moved |= self.resume_senders(link);
+            }
+        }
+        moved
+    }
+
+    fn take_frames(&mut self, link: LinkId) -> bool {
+        let Some(mut inbox) = self.paths.links[link].inbox.take() else { return false };
+        let (mut taken, mut sender_waits) = (0, false);
+        while taken < BATCH {
+            let Some(frame) = inbox.peek() else {
+                self.paths.links[link].held_since = None;
+                break;
+            };
+            if !self.take_frame(link, &frame) {
+                break;
+            }
+            let long = frame.body.len() >= LONG_FRAME;
+            inbox.pass(frame.finish());
+            taken += 1;
+            if long {
+                sender_waits |= inbox.release();
+            }
+        }
+        self.finish_batch();
+        if inbox.release() | sender_waits {
+            self.paths.links[link].alert();
+        }
+        self.paths.links[link].inbox = Some(inbox);
+        taken > 0
+    }
+
+    /// Returns false to leave the frame where it is.
+    #[inline(always)]
+    fn take_frame(&mut self, link: LinkId, frame: &Frame<'_>) -> bool {
+        match (frames::content(frame), Header::parse(frame.head)) {
+            (Some(Content::Connected { tag, mtu }), Ok((ref header, _))) => {
+                if header.service == Service::Uc && self.should_hold(link, header) {
+                    return false;
+                }
+                let arrival = Arrival {
+                    header,
+                    payload: frame.body,
+                    mtu,
+                    origin: Origin::default(),
+                    grh: None,
+                };
+                self.deliver_connected(&arrival, |known| known.inbound_tag == tag);
+            }
+            (Some(Content::Datagram(envelope, payload)), Ok((ref header, _))) => {
+                return self.take_datagram(link, header, envelope, payload);
+            }
+            (Some(Content::Ready(qpn)), _) => {
+                if let Some(qp) = self.qps.get(qpn) {
+                    qp.core.receiver_is_ready();
+                    self.agenda.touch(qp);
+                }
+            }
+            (Some(Content::RegionGone), _) => self.paths.links[link].forget_stale_views(),
+            _ => self.home.count(Counter::Malformed),
+        }
+        true
+    }
+
+    fn take_datagram(
+        &mut self,
+        link: LinkId,
+        header: &Header,
+        envelope: &Envelope,
+        payload: &[u8],
+    ) -> bool {
+        let lid_mask_count =
+            self.paths.routes.device.ports.get(usize::from(envelope.port).wrapping_sub(1));
+        let origin = envelope.origin(lid_mask_count.map_or(0, |port| port.lid_mask_count));
+        let arrival = Arrival { header, payload, mtu: None, origin, grh: envelope.grh() };
+        if header.destination == Qpn::MULTICAST {
+            let attached = self.attached_to(envelope.group());
+            if attached
+                .iter()
+                .any(|&destination| self.should_hold(link, &Header { destination, ..*header }))
+            {
+                return false;
+            }
+            self.deliver_multicast(&arrival, envelope.group());
+        } else if self.should_hold(link, header) {
+            return false;
+        } else {
+            self.deliver_datagram(header.destination, &arrival, Some(envelope.port));
+        }
+        true
+    }
+
+    /// Hardware drops an unreliable message that finds no receive. But a program there is not
+    /// descheduled in favour of its own adapter, so one that is merely behind gets a moment.
+    fn should_hold(&mut self, link: LinkId, header: &Header) -> bool {
+        let Some(qp) = self.qps.get(header.destination) else { return false };
+        let needs_receive = match header.operation {
+            Operation::Send => header.first,
+            _ => header.extra != wire::packet::Extra::None,
+        };
+        let queue = match qp.core.config().receives {
+            _ if !needs_receive || !matches!(qp.core.config().kind, QpKind::Uc | QpKind::Ud) => {
+                return false;
+            }
+            Receives::Shared(srq, _) => &self.resources.srqs[srq.0 as usize].receives,
+            _ => qp.core.receive_queue(),
+        };
+        let held_since = &mut self.paths.links[link].held_since;
+        if queue.posted() > 0 {
+            // The stream goes on, so the next wait starts afresh.
+            *held_since = held_since.map(|_| Duration::MAX);
+            return false;
+        }
+        if held_since.is_none() && queue.unpolled() < BEHIND {
+            return false;
+        }
+        let now = host::thread::now();
+        let since = *held_since.insert(held_since.map_or(now, |since| since.min(now)));
+        let hold =
+            now < since + GRACE && qp.core.state().receives() && self.paths.links[link].is_alive();
+        if hold {
+            self.agenda.stir(self.home);
+        }
+        hold
+    }
+
+    /// Lets the queue pairs that found the ring full go on, in turn, until it is full again.
+    fn resume_senders(&mut self, link: LinkId) -> bool {
+        let before = self.paths.links[link].outbox.pushed();
+        while let Some(qpn) = self.paths.links[link].blocked.pop_front() {
+            if let Some(qp) = self.qps.get(qpn) {
+                qp.blocked = false;
+            }
+            self.serve_qp(qpn);
+            if self.paths.links[link].blocked.back() == Some(&qpn) {
+                break;
+            }
+        }
+        self.paths.links[link].outbox.pushed() != before
+    }
+
+    /// A peer has gone. What it sent before still counts.
+    pub fn drop_link(&mut self, peer: MemberId) {
+        let Some(link) = self.paths.links.position(peer) else { return };
+        while self.take_frames(link) {}
+        for qpn in self.paths.links.remove(link).blocked {
+            if let Some(qp) = self.qps.get(qpn) {
+                qp.blocked = false;
+            }
+            self.serve_qp(qpn);
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! The direct path, between processes of one fabric.
+//!
+//! Packets cross a pair's rings as [`frames`]. A one-sided request may instead take a
+//! [`shortcut`]: its initiator checks the peer's [`summary`] and keys, and copies by itself.
+
+pub mod frames;
+mod intake;
+pub mod links;
+mod shortcut;
+pub mod summary;
+mod views;

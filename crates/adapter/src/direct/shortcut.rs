@@ -1,0 +1,169 @@
+//! One-sided requests that the initiator executes by itself, while the peer does nothing.
+//!
+//! The initiator runs the responder's check on what the peer has published. If anything is amiss
+//! it declines, and the request goes down the ring for the owner to raise the error.
+
+use super::links::Link;
+use super::summary::Seen;
+use super::views::Views;
+use crate::carrier::Sending;
+use crate::resources::execute_atomic;
+use crate::resources::keys;
+use host::memory::{Direction, PeerMemory};
+use host::shared::Attention;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+use transport::{Access, RegionKind, Shortcut, Span};
+
+/// Requests that follow each other this closely are a stream.
+const STREAM_GAP: Duration = Duration::from_nanos(700);
+/// The weight of recent requests at which a stream is better off in the ring.
+const STREAM_WEIGHT: u32 = 16;
+
+#[derive(Default)]
+pub struct Shortcuts {
+    /// Whether system calls reach the peer's memory, once that has been tried.
+    memory: Option<Option<PeerMemory>>,
+    views: Views,
+    stream: Stream,
+}
+
+/// Tells a stream of requests from single ones.
+///
+/// A system call is the quickest way for one request, but two cores that copy through the ring
+/// move many more.
+#[derive(Default)]
+struct Stream {
+    weight: u32,
+    /// When the last request was done with, and how many frames had been pushed by then.
+    last: (Duration, u32),
+}
+
+impl Stream {
+    fn note(&mut self, shortcut: &Shortcut<'_>, pushed: u32) -> bool {
+        let now = host::thread::now();
+        let (then, pushed_then) = std::mem::replace(&mut self.last, (now, pushed));
+        let own_frames = 1 + shortcut.length / host::shared::ring::LONGEST_BODY;
+        let pipelined =
+            self.weight >= STREAM_WEIGHT && pushed.wrapping_sub(pushed_then) > 2 * own_frames;
+        self.weight = if now - then < STREAM_GAP || shortcut.backlog > 0 || pipelined {
+            (self.weight + own_frames).min(2 * STREAM_WEIGHT)
+        } else {
+            self.weight / 2
+        };
+        self.weight >= STREAM_WEIGHT
+    }
+}
+
+impl Link {
+    /// `index` is the peer QP's place on its board, and `tag` the one that frames would carry.
+    pub fn take_shortcut(
+        &mut self,
+        shortcut: &Shortcut<'_>,
+        sending: &Sending,
+        (index, tag): (u32, u32),
+    ) -> bool {
+        let Some(seen) = Seen::on(&self.board, index) else { return false };
+        let peer = &seen.summary;
+        let agreed = seen.expected_psn() == shortcut.psns.0
+            && peer.state.receives()
+            && peer.established
+            && peer.is(sending.kind)
+            && (peer.peer, peer.mtu, peer.inbound_tag) == (sending.qp, sending.mtu, tag)
+            && peer.pkey.admits(sending.pkey)
+            && peer.granted.contains(shortcut.needed)
+            // A responder with fewer read slots than its peer uses must get to say so.
+            && (shortcut.needed == Access::REMOTE_WRITE || sending.initiator_depth <= peer.responder_depth);
+        let key = shortcut.remote.key;
+        let found = keys::find(&self.board, self.scatter(), key);
+        let (true, Some(found), Some(thread)) = (agreed, found, self.board.identity.thread())
+        else {
+            return false;
+        };
+        let owner = (peer.pd, sending.peer);
+        let granted =
+            found.region.grant_remote(shortcut.remote, shortcut.length, shortcut.needed, owner);
+        let (Ok(target), RegionKind::Memory, 1..) = (granted, found.region.kind, shortcut.length)
+        else {
+            return false;
+        };
+
+        let (home, lease) = (self.home, self.outbox.lease());
+        let still_granted = || found.record.stamp() == found.stamp && seen.is_current();
+        let mappable = found.shared && self.board.identity.shares_ids_with(&home.board.identity);
+        if mappable && !lease.maps_regions.load(Relaxed) {
+            lease.maps_regions.store(true, Relaxed);
+        }
+        let done = if let Some(view) =
+            mappable.then(|| self.shortcuts.views.of(key, &found, thread)).flatten()
+        {
+            let _held = lease.take(None);
+            still_granted() && copy_mapped(home, shortcut, view.translate(target.address))
+        } else if shortcut.atomic.is_some() {
+            false
+        } else {
+            let reach = || PeerMemory::reach(&self.board.identity, &home.board.identity);
+            let Some(memory) = *self.shortcuts.memory.get_or_insert_with(reach) else {
+                return false;
+            };
+            if !mappable
+                && self.shortcuts.stream.note(shortcut, self.outbox.pushed())
+                && self.peer != home.member
+            {
+                if self.board.attention() != Attention::Asleep {
+                    return false;
+                }
+                self.alert();
+            }
+            let writes = shortcut.needed == Access::REMOTE_WRITE;
+            let direction = if writes { Direction::ToPeer } else { Direction::FromPeer };
+            let caller = (lease, host::thread::own_id(home.member.0));
+            let copied = memory.copy(
+                home.memory,
+                (direction, shortcut.local, target),
+                caller,
+                still_granted,
+            );
+            self.shortcuts.stream.last.0 = host::thread::now();
+            copied
+        };
+        if done {
+            seen.advance_to(shortcut.psns.1);
+        }
+        done
+    }
+
+    /// Lets go of the memory of regions that the peer has deregistered.
+    pub fn forget_stale_views(&mut self) {
+        let (board, scatter) = (&self.board, self.scatter());
+        self.shortcuts.views.retain(|key, stamp| {
+            keys::find(board, scatter, key).is_some_and(|found| found.stamp == stamp)
+        });
+    }
+}
+
+/// Executes the request on the peer's memory, which is mapped here at `target`.
+fn copy_mapped(home: &crate::home::Home, shortcut: &Shortcut<'_>, mut target: u64) -> bool {
+    if let Some(operation) = shortcut.atomic {
+        let aligned = (shortcut.remote.address | target).is_multiple_of(8);
+        if aligned {
+            home.memory
+                .scatter(&execute_atomic(home, target, operation).to_ne_bytes(), shortcut.local);
+        }
+        return aligned;
+    }
+    // The null region has no bytes to copy.
+    if shortcut.local.iter().any(|span| span.address == 0) {
+        return false;
+    }
+    for &Span { address, length } in shortcut.local {
+        let (from, to) = if shortcut.needed == Access::REMOTE_WRITE {
+            (address, target)
+        } else {
+            (target, address)
+        };
+        home.memory.copy(from, to, length);
+        target += u64::from(length);
+    }
+    true
+}

@@ -1,0 +1,235 @@
+//! The engine thread, which does the device's work whenever the program does not.
+//!
+//! It is always in one of three states, which peers see as the board's [`Attention`]:
+//!
+//! * **serving** while there is work, and for a moment after;
+//! * **watching**, one look a tick, while the program polls and so does the work itself;
+//! * **sleeping** until the doorbell, a notice or a timer.
+
+use crate::device::State;
+use crate::{Adapter, Error, Event, Result};
+use host::control::Connection;
+use host::protocol::Notice;
+use host::shared::Attention;
+use host::thread::now;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::Duration;
+
+const TICK: Duration = Duration::from_millis(1);
+/// Ticks stretch so that many timers take a bounded share of the time.
+const TICK_PER_TIMER: Duration = Duration::from_micros(1);
+/// Waking costs more than this, so the engine waits this long for more work before it sleeps.
+const LINGER: Duration = Duration::from_micros(50);
+/// Ticks go on for this long after the last activity, so that a busy program need not ask for them.
+const QUIET_TICKS: u32 = 10;
+
+/// What the program's threads and the engine tell each other without the lock.
+#[derive(Debug, Default)]
+pub struct Pulse {
+    /// Counts the program's polls. Only the lock's holder raises it.
+    polls: AtomicU32,
+    tick_due: AtomicBool,
+    waiting: AtomicU32,
+}
+
+pub struct InLine<'a>(&'a Pulse);
+
+impl Drop for InLine<'_> {
+    fn drop(&mut self) {
+        self.0.waiting.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Pulse {
+    /// The program is doing the device's work. Returns whether it is to tick as well.
+    #[inline(always)]
+    pub fn note_poll(&self) -> bool {
+        self.polls.store(self.polls.load(Relaxed).wrapping_add(1), Relaxed);
+        self.tick_due.load(Relaxed) && self.tick_due.swap(false, Relaxed)
+    }
+
+    pub fn wait_in_line(&self) -> InLine<'_> {
+        self.waiting.fetch_add(1, Relaxed);
+        InLine(self)
+    }
+
+    /// Whether a thread waits for the lock. One that takes it in a loop must then stand back.
+    #[inline(always)]
+    pub fn is_contended(&self) -> bool {
+        self.waiting.load(Relaxed) > 0
+    }
+}
+
+/// Returns once peers can tell that this member lives.
+pub fn start(adapter: &'static Adapter, notices: Connection) -> Result {
+    let mut engine = Engine { adapter, notices: Some(notices), next_tick: now(), quiet_ticks: 0 };
+    let identity = &adapter.home.board.identity;
+    host::thread::spawn_deaf("softhca", move || {
+        host::thread::stand_for(identity);
+        host::thread::prefer_prompt_wake_ups();
+        if catch_unwind(AssertUnwindSafe(|| engine.run())).is_err() {
+            adapter.lock().fail("its engine thread hit a bug in softhca");
+        }
+    })
+    .map_err(|error| {
+        Error::new(Errno::AGAIN, format!("cannot start the engine thread: {error}"))
+    })?;
+    let mut patience = host::thread::Backoff::default();
+    while identity.thread().is_none() {
+        patience.wait();
+    }
+    Ok(())
+}
+
+struct Engine {
+    adapter: &'static Adapter,
+    /// Gone with the daemon.
+    notices: Option<Connection>,
+    next_tick: Duration,
+    quiet_ticks: u32,
+}
+
+impl Engine {
+    fn run(&mut self) {
+        let mut linger = false;
+        loop {
+            linger = if self.serve(linger) { self.watch() } else { self.sleep() };
+        }
+    }
+
+    /// Works until there is nothing to do. Returns true if the program has taken over.
+    fn serve(&mut self, linger: bool) -> bool {
+        let Adapter { home, pulse, .. } = self.adapter;
+        home.board.set_attention(Attention::Awake);
+        let polls = pulse.polls.load(Relaxed);
+        let mut leave_at = if linger { now() + LINGER } else { Duration::ZERO };
+        loop {
+            let time = now();
+            let tick_due = time >= self.next_tick;
+            if tick_due {
+                self.wait(Some(Duration::ZERO));
+            }
+            let (worked, handed_over) = self.work(|engine, state| {
+                let handed_over = pulse.polls.load(Relaxed) != polls
+                    && state.polling.can_be_relied_on(&state.resources);
+                if handed_over {
+                    home.board.set_attention(Attention::Polled);
+                    state.agenda.ticking = true;
+                    engine.next_tick = time + tick_interval(state);
+                    pulse.tick_due.fetch_or(tick_due, Relaxed);
+                } else if tick_due {
+                    engine.tick(state, time);
+                }
+                (!handed_over && state.progress(), handed_over)
+            });
+            if handed_over {
+                return true;
+            } else if worked {
+                leave_at = now() + LINGER;
+            } else if time >= leave_at {
+                return false;
+            }
+            if !worked || pulse.is_contended() {
+                rustix::thread::sched_yield();
+            }
+        }
+    }
+
+    /// Keeps out of the way while the program polls. Returns whether the doorbell rang.
+    fn watch(&mut self) -> bool {
+        let Adapter { home, pulse, .. } = self.adapter;
+        let interval = self.next_tick.saturating_sub(now()).max(TICK);
+        loop {
+            let polls = pulse.polls.load(Relaxed);
+            let rang = self.wait(Some(interval));
+            if rang
+                || pulse.polls.load(Relaxed) == polls
+                || home.board.attention() != Attention::Polled
+            {
+                // A frame pushed just now may have rung no bell; the next ticks will find it.
+                self.quiet_ticks = 0;
+                return rang;
+            }
+            pulse.tick_due.store(true, Relaxed);
+        }
+    }
+
+    /// Returns whether there is likely to be work.
+    fn sleep(&mut self) -> bool {
+        self.adapter.home.board.set_attention(Attention::Asleep);
+        let (worked, deadline) = self.work(|engine, state| {
+            state.resources.placement.unsteer();
+            let worked = state.progress();
+            state.agenda.ticking = state.agenda.stirred || engine.quiet_ticks < QUIET_TICKS;
+            let timer = state.agenda.deadline.map(|deadline| deadline.max(engine.next_tick));
+            (worked, if state.agenda.ticking { Some(engine.next_tick) } else { timer })
+        });
+        worked || self.wait(deadline.map(|deadline| deadline.saturating_sub(now())))
+    }
+
+    fn tick(&mut self, state: &mut State, time: Duration) {
+        state.tick();
+        let stirred = std::mem::take(&mut state.agenda.stirred);
+        self.quiet_ticks = if stirred { 0 } else { self.quiet_ticks.saturating_add(1) };
+        self.next_tick = time + tick_interval(state);
+    }
+
+    fn work<T>(&mut self, job: impl FnOnce(&mut Self, &mut State) -> T) -> T {
+        let mut state = self.adapter.lock();
+        state.resources.placement.on_engine = true;
+        let result = job(self, &mut state);
+        state.resources.placement.on_engine = false;
+        result
+    }
+
+    /// Waits for the doorbell or a notice, and acts on notices. Returns whether the bell rang.
+    fn wait(&mut self, timeout: Option<Duration>) -> bool {
+        let doorbell = &self.adapter.home.doorbell;
+        let mut sources: smallvec::SmallVec<[PollFd; 2]> =
+            smallvec::smallvec![PollFd::new(doorbell, PollFlags::IN)];
+        sources.extend(self.notices.as_ref().map(|notices| PollFd::new(notices, PollFlags::IN)));
+        // Only a debugger can interrupt this, and then it is a spurious wake-up like any other.
+        let _ = poll(&mut sources, timeout.and_then(|timeout| timeout.try_into().ok()).as_ref());
+        let [rang, noticed] = [0, 1]
+            .map(|index| sources.get(index).is_some_and(|source| !source.revents().is_empty()));
+        drop(sources);
+        if rang {
+            doorbell.silence();
+        }
+        if noticed {
+            self.work(Self::take_notices);
+        }
+        rang
+    }
+
+    fn take_notices(&mut self, state: &mut State) {
+        while let Some(notices) = &self.notices {
+            match notices.try_receive() {
+                Ok((Notice::Link(offer), descriptors)) => {
+                    state.paths.links.accept(offer, descriptors);
+                }
+                Ok((Notice::Departed(peer), _)) => state.drop_link(peer),
+                Ok((Notice::Port { port, change }, _)) => {
+                    (state.sink)(Event::Port { port, change })
+                }
+                Ok((Notice::Inspect, _)) => {}
+                Err(Errno::AGAIN) => break,
+                // The link that could not be taken is asked for again when it is needed.
+                Err(Errno::MFILE) => {}
+                Err(_) => {
+                    // A forked child closes this descriptor by its number, so it must stay open.
+                    std::mem::forget(self.notices.take());
+                    state.fail("the fabric's daemon has gone");
+                }
+            }
+        }
+    }
+}
+
+fn tick_interval(state: &State) -> Duration {
+    TICK.max(TICK_PER_TIMER * state.agenda.timers() as u32)
+}

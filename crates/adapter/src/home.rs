@@ -1,0 +1,24 @@
+//! What never changes about a member, and so needs no lock.
+
+use host::doorbell::Doorbell;
+use host::memory::ProgramMemory;
+use host::protocol::{MemberId, NodeId};
+use host::shared::{Board, FabricPage, Ledger, Segment};
+use wire::Counter;
+
+pub struct Home {
+    pub member: MemberId,
+    pub node: NodeId,
+    pub memory: ProgramMemory,
+    pub fabric: Segment<FabricPage>,
+    pub board: Segment<Board>,
+    pub ledger: Segment<Ledger>,
+    pub doorbell: Doorbell,
+}
+
+impl Home {
+    #[inline]
+    pub fn count(&self, counter: Counter) {
+        self.ledger.counter(counter).add(1);
+    }
+}

@@ -1,0 +1,53 @@
+//! Everything that leads out of this process.
+
+use crate::Result;
+use crate::daemon::Daemon;
+use crate::direct::links::{LinkId, Links};
+use crate::home::Home;
+use crate::queue_pairs::Qp;
+use crate::routes::Routes;
+use host::protocol::Reach;
+
+pub struct Paths {
+    pub home: &'static Home,
+    pub daemon: Daemon,
+    pub routes: Routes,
+    pub links: Links,
+}
+
+impl Paths {
+    pub fn new(home: &'static Home, daemon: Daemon) -> Result<Self> {
+        Ok(Self { home, routes: Routes::new(home, &daemon)?, links: Links::new(home), daemon })
+    }
+
+    /// The link to a connected queue pair's peer, and the peer's index on its board.
+    pub fn link_to_peer(&mut self, qp: &Qp) -> Option<(LinkId, u32)> {
+        let Reach::Port { node, .. } = self.routes.get(qp.path.as_ref()?, &self.daemon).route.reach
+        else {
+            return None;
+        };
+        self.links.reach_qp(qp.core.attributes().dest_qp, node, &self.daemon)
+    }
+
+    /// Whether the peer's process has yet to look at the queue pair's packets, or is stopped.
+    /// Hardware would have answered by now, so this silence is not the peer QP's fault.
+    pub fn peer_is_held_up(&mut self, qp: &Qp) -> bool {
+        let Some((link, _)) = self.link_to_peer(qp) else { return false };
+        let link = &mut self.links[link];
+        let Some(thread) = link.board.identity.thread() else { return false };
+        !link.has_consumed(qp.sent_upto)
+            || link.board.identity.shares_ids_with(&self.home.board.identity)
+                && host::thread::is_stopped(thread)
+    }
+
+    /// Brings a queue pair in line with its port, and shows it to its peer.
+    pub fn publish(&mut self, qp: &mut Qp) {
+        let attributes = qp.core.attributes();
+        if let Ok(port) = self.routes.port(attributes.port) {
+            let pkey = port.pkeys.get(usize::from(attributes.pkey_index)).copied();
+            qp.core.follow_port(pkey.unwrap_or_default(), port.mtu);
+        }
+        let tag = qp.path.map_or(0, |path| self.routes.get(&path, &self.daemon).inbound_tag);
+        qp.published.show(&qp.core, tag);
+    }
+}

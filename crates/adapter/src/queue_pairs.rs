@@ -1,0 +1,120 @@
+//! This process's queue pairs, by number.
+
+use crate::daemon::Daemon;
+use crate::direct::summary::Published;
+use crate::pool::Pool;
+use crate::{Cookie, Error, Result};
+use host::protocol::QpBlock;
+use rustix::io::Errno;
+use smallvec::SmallVec;
+use std::collections::BTreeMap;
+use transport::{Path, QueuePair, limits};
+use wire::{Gid, Qpn};
+
+pub struct Qp {
+    pub core: QueuePair,
+    /// The way to a connected QP's peer, from RTR on.
+    pub path: Option<Path>,
+    pub published: Published,
+    /// One for each handle; only an XRC receiver can have several.
+    pub cookies: SmallVec<[Cookie; 1]>,
+    pub groups: Vec<(u8, Gid)>,
+    /// Which of the agenda's lists hold it.
+    pub touched: bool,
+    pub watched: bool,
+    pub blocked: bool,
+    /// The peer waits to hear that a receive has been posted.
+    pub starving: bool,
+    /// A receive has been posted since, and the peer has not been told.
+    pub owes_ready: bool,
+    /// How many frames its link had carried when it last sent one.
+    pub sent_upto: u32,
+}
+
+impl Qp {
+    pub fn new(core: QueuePair, published: Published, cookie: Cookie) -> Self {
+        Self {
+            core,
+            path: None,
+            published,
+            cookies: SmallVec::from_buf([cookie]),
+            groups: Vec::new(),
+            touched: false,
+            watched: false,
+            blocked: false,
+            starving: false,
+            owes_ready: false,
+            sent_upto: 0,
+        }
+    }
+}
+
+pub struct QueuePairs {
+    /// A number without a queue pair belongs to an XRC shared receive queue.
+    pool: Pool<Option<Box<Qp>>>,
+    blocks: SmallVec<[QpBlock; 4]>,
+    /// The queue pairs that are attached to each multicast group, by port.
+    pub groups: BTreeMap<(u8, Gid), Vec<Qpn>>,
+}
+
+impl Default for QueuePairs {
+    fn default() -> Self {
+        Self { pool: Pool::new(limits::QPS), blocks: SmallVec::new(), groups: BTreeMap::new() }
+    }
+}
+
+/// Where a queue pair stands in its owner's tables, given the ordinal of its block there.
+#[inline(always)]
+pub fn index_of(qpn: Qpn, ordinal: u32) -> u32 {
+    ordinal * QpBlock::SIZE + qpn.get() % QpBlock::SIZE
+}
+
+impl QueuePairs {
+    /// The next free number and its index. It stays free until [`insert`](Self::insert).
+    pub fn vacancy(&mut self, daemon: &Daemon) -> Result<(Qpn, u32)> {
+        let full =
+            || Error::new(Errno::NOMEM, format!("a process can have at most {} QPs", limits::QPS));
+        let index = self.pool.vacancy().ok_or_else(full)?;
+        if (index / QpBlock::SIZE) as usize == self.blocks.len() {
+            self.blocks.push(daemon.take_qp_block()?);
+        }
+        Ok((self.number_at(index), index))
+    }
+
+    pub fn insert(&mut self, index: u32, qp: Option<Qp>) {
+        self.pool.insert(index, qp.map(Box::new));
+    }
+
+    pub fn remove(&mut self, qpn: Qpn) -> Option<Box<Qp>> {
+        self.pool.remove(self.index(qpn)?)?
+    }
+
+    #[inline(always)]
+    pub fn get(&mut self, qpn: Qpn) -> Option<&mut Qp> {
+        self.pool.get_mut(self.index(qpn)?)?.as_deref_mut()
+    }
+
+    /// For a verb, which must refuse a handle that names nothing.
+    #[inline(always)]
+    pub fn named(&mut self, qpn: Qpn) -> Result<&mut Qp> {
+        self.get(qpn).ok_or_else(Error::no_such("queue pair"))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Qp> {
+        self.pool.iter().filter_map(|(_, qp)| qp.as_deref())
+    }
+
+    pub fn numbers(&self) -> Vec<Qpn> {
+        self.iter().map(|qp| qp.core.number()).collect()
+    }
+
+    #[inline(always)]
+    fn index(&self, qpn: Qpn) -> Option<u32> {
+        let ordinal = self.blocks.iter().position(|&block| block == QpBlock::of(qpn))?;
+        Some(index_of(qpn, ordinal as u32))
+    }
+
+    fn number_at(&self, index: u32) -> Qpn {
+        self.blocks[(index / QpBlock::SIZE) as usize].qpn(index % QpBlock::SIZE)
+    }
+}

@@ -1,0 +1,247 @@
+//! The data path's verbs: posting, polling and arming.
+
+use crate::device::{Locked, State};
+use crate::resources::Resources;
+use crate::resources::completion_queue::Armed;
+use crate::{Adapter, Result};
+use host::shared::Attention;
+use std::time::Duration;
+use transport::{Completion, Cq, QpKind, SendRequest, Sge, Slot, Srq};
+use wire::Qpn;
+
+/// A program that keeps finding completions waiting still lets packets in this often.
+const POLLS_BETWEEN_TURNS: u32 = 128;
+/// A program that has armed a queue and then polls in vain this often is not about to sleep.
+const POLLS_AFTER_ARMING: u32 = 64;
+
+/// How the program has been polling.
+#[derive(Debug, Default)]
+pub struct Polling {
+    /// Polls in a row that found nothing to do.
+    idle: u32,
+    /// How many of those go by before the thread offers its CPU to others.
+    patience: u32,
+    since_turn: u32,
+    vain_since_arming: u32,
+}
+
+impl Polling {
+    /// Whether a program that has polled just now is likely to poll again.
+    pub fn can_be_relied_on(&self, resources: &Resources) -> bool {
+        resources.armed_cqs == 0 || self.vain_since_arming >= POLLS_AFTER_ARMING
+    }
+}
+
+/// Posts requests to one send queue. They start when it is dropped.
+pub struct Sender<'a> {
+    state: Locked<'a>,
+    qpn: Qpn,
+}
+
+impl Sender<'_> {
+    #[inline(always)]
+    pub fn post(&mut self, request: SendRequest, sges: &[Sge]) -> Result {
+        let state = &mut *self.state;
+        Ok(state.qps.named(self.qpn)?.core.post_send(request, sges, &mut state.resources)?)
+    }
+
+    /// Whether `post` would take the request after `earlier` others. Checking a whole list first
+    /// makes posting it all or nothing.
+    #[inline(always)]
+    pub fn check(&mut self, request: &SendRequest, sges: &[Sge], earlier: u32) -> Result {
+        self.state.qps.named(self.qpn)?.core.check_send(request, sges, earlier)?;
+        Ok(())
+    }
+}
+
+impl Drop for Sender<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.state.polling.idle = 0;
+        self.state.resources.placement.forget_probes();
+        self.state.serve_qp(self.qpn);
+    }
+}
+
+/// Posts receives to one queue.
+pub struct Receiver<'a> {
+    state: Locked<'a>,
+    queue: ReceiveTarget,
+}
+
+impl Receiver<'_> {
+    #[inline(always)]
+    pub fn post(&mut self, id: u64, sges: &[Sge]) -> Result {
+        match self.queue {
+            ReceiveTarget::Own(qpn) => self.state.post_own_receive(qpn, id, sges),
+            ReceiveTarget::Shared(srq) => self.state.post_shared_receive(srq, id, sges),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum ReceiveTarget {
+    Own(Qpn),
+    Shared(Srq),
+}
+
+impl Adapter {
+    #[inline(always)]
+    pub fn sender(&self, qpn: Qpn) -> Sender<'_> {
+        Sender { state: self.lock(), qpn }
+    }
+
+    #[inline(always)]
+    pub fn receiver(&self, qpn: Qpn) -> Receiver<'_> {
+        Receiver { state: self.lock(), queue: ReceiveTarget::Own(qpn) }
+    }
+
+    #[inline(always)]
+    pub fn shared_receiver(&self, srq: Srq) -> Receiver<'_> {
+        Receiver { state: self.lock(), queue: ReceiveTarget::Shared(srq) }
+    }
+
+    /// Hands at most `wanted` completions, each with its timestamp, to `take`; returns how many.
+    #[inline(always)]
+    pub fn poll(
+        &self,
+        cq: Cq,
+        wanted: usize,
+        mut take: impl FnMut(&Completion, u64),
+    ) -> Result<usize> {
+        let mut locked = self.lock();
+        let state = &mut *locked;
+        state.polling.since_turn += 1;
+        let starved = state.resources.cq(cq)?.len() < wanted;
+        let worked =
+            (starved || state.polling.since_turn > POLLS_BETWEEN_TURNS) && state.take_turn();
+
+        let Resources { cqs, srqs, .. } = &mut state.resources;
+        let (queue, mut taken) = (&mut cqs[cq.0 as usize], 0);
+        while taken < wanted
+            && let Some(entry) = queue.front()
+        {
+            take(&entry.completion, entry.timestamp);
+            match entry.completion.slot {
+                Slot::SharedReceive(srq) => srqs[srq.0 as usize].receives.release(),
+                slot => state
+                    .qps
+                    .get(entry.completion.qp)
+                    .into_iter()
+                    .for_each(|qp| qp.core.release(slot)),
+            }
+            queue.pop();
+            taken += 1;
+        }
+
+        let polling = &mut state.polling;
+        if taken > 0 || worked {
+            polling.idle = 0;
+        } else {
+            polling.idle += 1;
+            polling.vain_since_arming = polling.vain_since_arming.saturating_add(1);
+            if polling.idle > polling.patience || self.pulse.is_contended() {
+                self.stand_back(locked);
+            }
+        }
+        Ok(taken)
+    }
+
+    /// What the poller waits for may need its CPU: another thread or process may share it.
+    #[cold]
+    fn stand_back(&self, mut state: Locked<'_>) {
+        let before = host::thread::now();
+        state.paths.links.nudge(before);
+        drop(state);
+        rustix::thread::sched_yield();
+        let away = host::thread::now() - before;
+        let polling = &mut self.lock().polling;
+        polling.idle = 0;
+        polling.patience = if away < Duration::from_nanos(1500) {
+            // Nobody wanted the CPU.
+            256
+        } else if away < Duration::from_micros(200) {
+            // Somebody took a turn and gave it back, as another poller does.
+            0
+        } else {
+            // Somebody keeps the CPU for whole time slices, so yielding is dear.
+            4096
+        };
+    }
+
+    /// Asks for one [`Event::Completion`](crate::Event::Completion), for the next completion.
+    pub fn arm(&self, cq: Cq, solicited_only: bool) -> Result {
+        let state = &mut *self.lock();
+        let queue = state.resources.cq(cq)?;
+        let was = queue.armed;
+        queue.armed = if solicited_only && was != Armed::ForAny {
+            Armed::ForSolicited
+        } else {
+            Armed::ForAny
+        };
+        state.resources.armed_cqs += u32::from(was == Armed::No);
+        state.stop_relying_on_polls();
+        Ok(())
+    }
+
+    /// A thread is about to wait for an event, so it will not poll.
+    pub fn prepare_to_wait(&self) {
+        if self.home.board.attention() == Attention::Polled {
+            self.lock().stop_relying_on_polls();
+        }
+    }
+}
+
+impl State {
+    /// Does the device's work on the program's thread.
+    #[inline(always)]
+    fn take_turn(&mut self) -> bool {
+        self.polling.since_turn = 0;
+        if self.pulse.note_poll() {
+            self.tick();
+        }
+        self.progress()
+    }
+
+    fn stop_relying_on_polls(&mut self) {
+        self.polling.vain_since_arming = 0;
+        if self.home.board.attention() == Attention::Polled {
+            self.home.board.set_attention(Attention::Asleep);
+            self.catch_up();
+        }
+    }
+
+    #[inline(always)]
+    fn post_own_receive(&mut self, qpn: Qpn, id: u64, sges: &[Sge]) -> Result {
+        let mut qp = self.qps.named(qpn)?;
+        if qp.core.receive_queue().posted() == 0 && qp.core.config().kind != QpKind::Rc {
+            // What came while the queue was empty is lost, however late the engine gets to it.
+            self.catch_up();
+            qp = self.qps.named(qpn)?;
+        }
+        qp.core.post_receive(id, sges, &mut self.resources)?;
+        if qp.starving {
+            self.end_starvation(qpn);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn post_shared_receive(&mut self, srq: Srq, id: u64, sges: &[Sge]) -> Result {
+        self.resources.srq(srq)?.receives.post(id, sges)?;
+        while let Some(qpn) = self.resources.srq(srq)?.starving.pop_front()
+            && !self.end_starvation(qpn)
+        {}
+        Ok(())
+    }
+
+    /// Tells the queue pair's peer to send again. Returns false if it was not waiting after all.
+    #[cold]
+    fn end_starvation(&mut self, qpn: Qpn) -> bool {
+        let Some(qp) = self.qps.get(qpn).filter(|qp| qp.starving) else { return false };
+        let receives = qp.core.state().receives();
+        (qp.starving, qp.owes_ready) = (false, receives);
+        self.serve_qp(qpn);
+        receives
+    }
+}
