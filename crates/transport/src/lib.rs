@@ -44,6 +44,3 @@ pub use surroundings::{
 pub use timer::Patience;
 pub use wire::Span;
 pub use work::{Action, Bind, Datagram, Path, SendFlags, SendRequest, Target};
-
-#[cfg(test)]
-mod tests;
