@@ -10,9 +10,9 @@ use std::io::{Write, stdout};
 pub const DESCRIPTION: &str = "\
 The Linux RDMA stack in user space.
 
-softhca gives unmodified libibverbs, librdmacm and libibumad programs a working adapter, \
-softhca0, with no hardware, kernel module or privilege. Programs on one host meet in a fabric, \
-which `run` starts when needed and which ends with its last program.";
+softhca gives unmodified libibverbs, librdmacm and libibumad programs a working
+adapter, softhca0, with no hardware, kernel module or privilege. Programs on one
+host meet in a fabric, which starts when needed and ends with its last program.";
 
 /// For the command itself and for each subcommand that has any: comments and command lines.
 const EXAMPLES: &[(&str, &str)] = &[

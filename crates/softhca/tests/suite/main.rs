@@ -5,6 +5,7 @@
 #[allow(dead_code, unused_imports)]
 mod harness;
 
+mod command_line;
 mod lifecycle;
 mod linking;
 mod sysfs;

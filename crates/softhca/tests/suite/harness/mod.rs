@@ -5,6 +5,7 @@ mod compile;
 mod host;
 mod network;
 mod program;
+mod status;
 
 pub use host::Host;
 pub use program::{Output, Program, Running, pair};

@@ -41,7 +41,7 @@ impl Program {
             .stderr(stderr.try_clone().unwrap())
             .spawn()
             .expect("util-linux is installed");
-        Running { child, line: self.line, timeout: self.timeout, stdout, stderr }
+        Running { child, line: self.line, timeout: self.timeout, stdout, stderr, quoted: true }
     }
 
     #[track_caller]
@@ -71,9 +71,16 @@ pub struct Running {
     timeout: Duration,
     stdout: File,
     stderr: File,
+    quoted: bool,
 }
 
 impl Running {
+    /// Leaves a program that a test runs again and again out of the test's own output.
+    pub fn quietly(mut self) -> Self {
+        self.quoted = false;
+        self
+    }
+
     /// The program's own id: everything that starts it ends in `exec`.
     pub fn pid(&self) -> Pid {
         Pid::from_child(&self.child)
@@ -160,7 +167,9 @@ impl Drop for Running {
         }
         // The test runner shows this only if the test fails.
         let cut = if thread::panicking() { " (cut short)" } else { "" };
-        println!("$ {}{cut}\n{}{}", self.line, self.stdout(), self.stderr());
+        if self.quoted {
+            println!("$ {}{cut}\n{}{}", self.line, self.stdout(), self.stderr());
+        }
     }
 }
 
