@@ -1,11 +1,12 @@
-//! Says on standard error why something failed.
+//! Says why something failed: on standard error, and to the daemon for `softhca status`.
 
-use crate::Error;
+use crate::daemon::Daemon;
 use crate::direct::summary::Seen;
 use crate::paths::Paths;
 use crate::queue_pairs::Qp;
 use crate::resources::keys;
-use host::protocol::Reach;
+use host::protocol::{Reach, Request};
+use std::fmt::Display;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use transport::{Action, Denial, Failure, QpKind, QpState, Status};
@@ -15,8 +16,8 @@ const BURST: u64 = 10;
 
 /// Prints one line about a failure, unless the user wants quiet or there have been too many.
 #[cold]
-pub fn report(subject: &str, error: &Error) {
-    say(format_args!("{subject}: {error}"));
+pub fn report(subject: &str, cause: impl Display) {
+    say(format_args!("{subject}: {cause}"));
 }
 
 fn say(line: std::fmt::Arguments<'_>) {
@@ -27,14 +28,19 @@ fn say(line: std::fmt::Arguments<'_>) {
     let spend = |spent: u64| (spent < second).then(|| spent.max(second - BURST) + 1);
     if SPENT_UNTIL.fetch_update(Relaxed, Relaxed, spend).is_err() {
         SUPPRESSED.fetch_add(1, Relaxed);
-    } else if std::env::var_os(host::environment::QUIET).is_none() {
-        let line = match SUPPRESSED.swap(0, Relaxed) {
-            0 => format!("softhca: {line}\n"),
-            count => format!("softhca: {line} (and {count} more not shown)\n"),
-        };
-        // There is nowhere else to say that this failed.
-        let _ = rustix::io::write(rustix::stdio::stderr(), line.as_bytes());
+        return;
     }
+    let cause = match SUPPRESSED.swap(0, Relaxed) {
+        0 => line.to_string(),
+        count => format!("{line} (and {count} more not shown)"),
+    };
+    // There is nowhere else to say that either of these failed.
+    if std::env::var_os(host::environment::QUIET).is_none() {
+        let _ =
+            rustix::io::write(rustix::stdio::stderr(), format!("softhca: {cause}\n").as_bytes());
+    }
+    // The adapter's own connection may be in use, and the failure may come before there is one.
+    let _ = Daemon::connect().and_then(|daemon| daemon.tell(Request::Report { cause }));
 }
 
 /// Reports a queue pair's failure, with what only the view of both ends can add.

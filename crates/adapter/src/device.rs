@@ -8,7 +8,7 @@ use crate::progress::Agenda;
 use crate::queue_pairs::QueuePairs;
 use crate::resources::Resources;
 use crate::verbs::data::Polling;
-use crate::{Error, ProgramMemory, Result, require};
+use crate::{ProgramMemory, Result, require};
 use host::protocol::{DeviceDescription, PortChange};
 use rustix::fd::{AsFd, AsRawFd, RawFd};
 use std::ops::{Deref, DerefMut};
@@ -162,7 +162,7 @@ impl State {
     /// Ends the device: every queue pair fails, and new objects are refused.
     pub fn fail(&mut self, cause: &str) {
         if self.fatal.replace(cause.to_owned()).is_none() {
-            crate::report("the device has failed", &Error::new(rustix::io::Errno::IO, cause));
+            crate::report("the device has failed", cause);
             (self.sink)(Event::DeviceFatal);
             for qpn in self.qps.numbers() {
                 self.stop_qp(qpn);

@@ -216,7 +216,12 @@ impl Engine {
                 Ok((Notice::Port { port, change }, _)) => {
                     (state.sink)(Event::Port { port, change })
                 }
-                Ok((Notice::Inspect, _)) => {}
+                Ok((Notice::Inspect, sockets)) => {
+                    for socket in sockets {
+                        // Whoever asked may have stopped waiting.
+                        let _ = Connection::from(socket).try_send(&state.objects(), &[]);
+                    }
+                }
                 Err(Errno::AGAIN) => break,
                 // The link that could not be taken is asked for again when it is needed.
                 Err(Errno::MFILE) => {}

@@ -13,6 +13,7 @@ mod direct;
 mod engine;
 mod error;
 mod home;
+mod inspection;
 mod paths;
 mod pool;
 mod progress;

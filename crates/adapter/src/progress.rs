@@ -1,5 +1,6 @@
 //! The device's work: delivering packets to queue pairs, sending theirs, and passing time.
 
+use crate::Event;
 use crate::carrier::QpCarrier;
 use crate::device::State;
 use crate::direct::frames;
@@ -7,8 +8,6 @@ use crate::home::Home;
 use crate::queue_pairs::Qp;
 use crate::resources::News;
 use crate::routes::Known;
-use crate::{Error, Event};
-use rustix::io::Errno;
 use smallvec::SmallVec;
 use std::time::Duration;
 use transport::{Arrival, Cq, Patience, QpKind, QpState};
@@ -250,7 +249,7 @@ impl State {
         let Ok(queue) = self.resources.cq(cq) else { return };
         queue.broken = true;
         (self.sink)(Event::CqError(queue.cookie));
-        crate::report("a completion queue has failed", &Error::new(Errno::OVERFLOW, cause));
+        crate::report("a completion queue has failed", cause);
         for qpn in self.qps.numbers() {
             let Some(qp) = self.qps.get(qpn) else { continue };
             let config = qp.core.config();

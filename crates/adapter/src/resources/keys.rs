@@ -138,6 +138,14 @@ impl Keys {
         self.find(key).map(|found| found.region)
     }
 
+    pub fn regions(&self) -> impl Iterator<Item = (Key, Region)> {
+        let regions = self.holders.iter().filter(|(_, held)| matches!(held, Holder::Region { .. }));
+        regions.filter_map(|(index, _)| {
+            let key = Key(self.board.keys[index as usize].stamp() as u32);
+            Some((key, self.region(key)?))
+        })
+    }
+
     pub fn add_region(&mut self, region: &Region, shared: bool) -> Result<Key> {
         let key = self.allocate(Holder::Region { windows: 0 })?;
         self.publish(key, region, shared);

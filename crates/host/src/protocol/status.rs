@@ -118,7 +118,8 @@ pub struct RegionStatus {
     pub address: u64,
     pub length: u64,
     pub access: Vec<String>,
-    pub dma_handle: Option<u32>,
+    /// The CPU that its DMA handle names.
+    pub cpu: Option<u16>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

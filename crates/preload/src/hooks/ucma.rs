@@ -42,11 +42,8 @@ pub unsafe fn write(file: File, written: &[u8]) -> Result<usize> {
     }
     let outcome = file.operate(Operation::Write(command))?;
     let result = CommandResult::of(&outcome)?;
-    if let Some(cause) =
-        result.cause.filter(|_| std::env::var_os(host::environment::QUIET).is_none())
-    {
-        let line = format!("softhca: rdma_cm: {cause}\n");
-        let _ = rustix::io::write(rustix::stdio::stderr(), line.as_bytes());
+    if let Some(cause) = result.cause {
+        adapter::report("rdma_cm", cause);
     }
     errno_to_result(outcome.errno)?;
     if let Some(old) = old_channel {

@@ -135,11 +135,11 @@ fn regions(status: &FabricStatus) -> Table {
             wire::Key(region.key).to_string(),
             format!("{:#x}", region.address),
             region.length.to_string(),
-            or_dash(region.dma_handle),
+            or_dash(region.cpu),
             region.access.join(" "),
         ]
     });
-    Table::new(&["PID>", "KEY", "ADDRESS>", "BYTES>", "DMAH>", "ACCESS"], rows)
+    Table::new(&["PID>", "KEY", "ADDRESS>", "BYTES>", "CPU>", "ACCESS"], rows)
 }
 
 fn dma_handles(status: &FabricStatus) -> Table {
