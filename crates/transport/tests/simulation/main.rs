@@ -112,13 +112,15 @@ fn exchange(weather: Weather, seed: u64, retry_cnt: u8) -> bool {
             ),
         })
     });
-    for request in 0..REQUESTS {
-        (0..2).for_each(|side| post(&mut world.ends[side], request, plans[side][request]));
+    for (end, plan) in world.ends.iter_mut().zip(plans) {
+        plan.into_iter().enumerate().for_each(|(request, work)| post(end, request, work));
     }
-    for request in 0..REQUESTS {
+    for (request, (first, second)) in plans[0].iter().zip(&plans[1]).enumerate() {
         (0..random.u32(..8)).for_each(|_| world.step());
-        for side in (0..2).filter(|&side| plans[side][request].0.takes_receive()) {
-            post_receive(&mut world.ends[1 - side], request);
+        for (end, (kind, _)) in world.ends.iter_mut().zip([second, first]) {
+            if kind.takes_receive() {
+                post_receive(end, request);
+            }
         }
     }
     world.run();

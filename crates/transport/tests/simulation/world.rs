@@ -207,13 +207,16 @@ impl End {
     }
 }
 
+/// The receiver, the bytes, and the MTU of a packet that travels whole.
+type Flight = (usize, Vec<u8>, Option<Mtu>);
+
 pub struct World {
     pub ends: [End; 2],
     pub weather: Weather,
     pub now: Duration,
     random: fastrand::Rng,
-    /// By arrival time and serial number: the receiver, the bytes, and the MTU of a whole packet.
-    flying: BTreeMap<(Duration, u64), (usize, Vec<u8>, Option<Mtu>)>,
+    /// By arrival time and serial number.
+    flying: BTreeMap<(Duration, u64), Flight>,
     serial: u64,
 }
 
