@@ -4,6 +4,7 @@ use crate::files::Drivers;
 use crate::ports::SharedPorts;
 use crate::rdma_cm::RdmaCm;
 use crate::roce::Roce;
+use crate::subnet::{self, ManagementFiles};
 use host::protocol::{FabricOptions, LinkKind};
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -27,7 +28,11 @@ pub fn assemble(options: &FabricOptions) -> Result<(SharedPorts, Drivers), Start
     let mut drivers = Drivers::default();
     let ports: SharedPorts = match options.link.unwrap_or(LinkKind::Roce) {
         LinkKind::Roce => Rc::new(RefCell::new(Roce::new(options)?)),
-        link => return Err(StartError::Options(format!("no fabric has {link:?} links"))),
+        link => {
+            let subnet = Rc::new(RefCell::new(subnet::build(options, link)?));
+            drivers.management = Some(Box::new(ManagementFiles::new(subnet.clone())));
+            subnet
+        }
     };
     drivers.rdma_cm = Some(Box::new(RdmaCm::new(ports.clone())));
     Ok((ports, drivers))

@@ -12,6 +12,7 @@ mod rdma_cm;
 mod requests;
 mod roce;
 mod status;
+mod subnet;
 mod sysfs;
 mod traffic;
 

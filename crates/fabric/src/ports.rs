@@ -63,3 +63,8 @@ pub trait Ports {
 
     fn refresh(&mut self) {}
 }
+
+/// The description of a node that stands for this machine.
+pub fn host_description() -> String {
+    format!("{} {}", rustix::system::uname().nodename().to_string_lossy(), host::device::NAME)
+}

@@ -1,7 +1,7 @@
 //! The one port of a RoCE fabric, whose GIDs follow the host's IP addresses.
 
 use crate::assembly::StartError;
-use crate::ports::{PortEvent, Ports};
+use crate::ports::{PortEvent, Ports, host_description};
 use host::interfaces::{self, Interface, Watcher};
 use host::protocol::{
     DeviceDescription, FabricOptions, GidEntry, LinkKind, NodeId, PortChange, PortDescription,
@@ -127,7 +127,7 @@ impl Ports for Roce {
     }
 
     fn node_name(&self, _node: NodeId) -> String {
-        format!("{} {}", rustix::system::uname().nodename().to_string_lossy(), host::device::NAME)
+        host_description()
     }
 
     fn locate(&self, gid: Gid) -> Option<(NodeId, u8)> {

@@ -114,7 +114,7 @@ macro_rules! layout {
             }
         }
 
-        $(const _: () = assert!($byte + usize::div_ceil($bit + $width, 8) <= $size);)*
+        $(const _: () = assert!(usize::div_ceil($byte * 8 + $bit + $width, 8) <= $size);)*
     )*};
 }
 

@@ -2,7 +2,7 @@
 
 use super::device::File;
 use super::table::{self, Kind};
-use super::{fail, last_errno, line, next, shielded, ucma};
+use super::{fail, last_errno, line, next, shielded, ucma, umad};
 use host::files::DeviceFile;
 use libc::{c_int, c_ulong, c_void};
 use rustix::io::{Errno, Result};
@@ -54,6 +54,9 @@ pub unsafe extern "C-unwind" fn write(
             Some(file) if file.device == DeviceFile::RdmaCm => {
                 blocking(file, || ucma::write(file, slice::from_raw_parts(start.cast(), length)))
             }
+            Some(file @ File { device: DeviceFile::Umad(index), .. }) => blocking(file, || {
+                umad::write(file, index + 1, slice::from_raw_parts(start.cast(), length))
+            }),
             Some(file) => {
                 blocking(file, || file.write(slice::from_raw_parts(start.cast(), length)))
             }
@@ -72,7 +75,10 @@ pub unsafe extern "C-unwind" fn read(
         match table::look_up(descriptor) {
             Some((Kind::Device(device), id)) => {
                 let file = File { descriptor, id, device };
-                return blocking(file, || file.read(buffer(start, length)?));
+                return blocking(file, || match device {
+                    DeviceFile::Umad(_) => umad::read(file, buffer(start, length)?),
+                    _ => file.read(buffer(start, length)?),
+                });
             }
             Some((Kind::Counter, _)) => line::refresh_counters(),
             _ => {}
@@ -110,6 +116,7 @@ pub unsafe extern "C-unwind" fn ioctl(
     unsafe {
         match File::at(descriptor).filter(|_| !is_for_any_file) {
             Some(file) => {
+                umad::forget_agents(file);
                 blocking(file, || file.ioctl(request as u32, buffer(argument, length)?)) as c_int
             }
             None => next::ioctl()(descriptor, request, argument),

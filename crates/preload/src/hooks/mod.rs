@@ -38,6 +38,7 @@ mod redirect;
 mod status;
 mod table;
 mod ucma;
+mod umad;
 
 use libc::{c_int, c_void};
 use rustix::io::{Errno, Result};

@@ -68,6 +68,12 @@ impl Method {
     /// Answers both [`Self::GET`] and [`Self::SET`].
     pub const GET_RESPONSE: Self = Self(0x81);
 
+    /// The method of what goes the other way in the same transaction.
+    #[must_use]
+    pub const fn reversed(self) -> Self {
+        Self(self.0 ^ 0x80)
+    }
+
     pub const fn is_response(self) -> bool {
         self.0 & 0x80 != 0 || self.0 == Self::TRAP_REPRESS.0
     }

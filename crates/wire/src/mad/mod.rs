@@ -1,7 +1,7 @@
 //! Management datagrams (MADs).
 
-/// Declares structs whose fields lie as they do on the wire.
-macro_rules! layouts {
+/// Declares structs of whole bytes, which lie in memory as they do on the wire.
+macro_rules! overlays {
     ($($(#[$meta:meta])* pub struct $name:ident $(<const $n:ident: usize>)? { $($fields:tt)* })*) => {$(
         $(#[$meta])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,6 +1,6 @@
 //! The attributes that only Omni-Path's MADs carry.
 
-use super::subnet::Nibbles;
+use crate::layout::layout;
 use zerocopy::big_endian::{U16, U32, U64};
 
 /// The length of the longest Omni-Path MAD, header included.
@@ -24,94 +24,75 @@ pub mod performance_attribute {
     pub const ERROR_INFO: u16 = 0x44;
 }
 
-layouts! {
-    pub struct PortStates {
-        pub reserved: u8,
-        /// See the constants of this type.
-        pub flags: u8,
-        pub reserved_2: u8,
-        pub physical_and_logical: Nibbles,
-    }
-
-    pub struct Negotiated {
-        pub supported: U16,
-        pub enabled: U16,
-        pub active: U16,
-    }
-
-    pub struct PortInfo {
-        pub lid: U32,
-        pub flow_control_mask: U32,
-        pub preemption_cap: u8,
-        pub vl_cap: u8,
-        pub vl_arbitration: [u8; 6],
-        pub states: PortStates,
-        pub port_type: u8,
-        pub collective_and_multicast_widths: u8,
-        pub protection_and_lmc: Nibbles,
-        pub sm_sl: u8,
-        pub init_reason_and_enforcement: u8,
-        pub operational_vls: u8,
-        pub implicit_pkeys: [U16; 2],
-        pub m_key_violations: U16,
-        pub pkey_violations: U16,
-        pub qkey_violations: U16,
-        pub trap_qp: U32,
-        pub sa_qp: U32,
-        pub neighbor_port: u8,
-        pub link_down_reasons: [u8; 2],
-        pub reregister_and_timeout: u8,
-        pub speed: Negotiated,
-        pub width: Negotiated,
-        /// Supported, enabled, and active in each direction.
-        pub width_downgrade: [U16; 4],
-        pub link_mode: U16,
-        pub crc_mode: U16,
-        pub port_mode: U16,
-        /// Supported and enabled.
-        pub packet_formats: [U16; 2],
-        pub flit_control: [u8; 10],
-        pub max_lid: U32,
-        pub error_actions_and_buffers: [u8; 16],
-        pub sm_lid: U32,
-        pub m_key: U64,
-        pub subnet_prefix: U64,
+layout! {
+    #[derive(Default)]
+    pub struct PortInfo[242] {
+        lid: u32 = (0, 0, 32),
+        vl_cap: u8 = (9, 3, 5),
+        led_on: bool = (17, 1, 1),
+        configuration_started: bool = (17, 2, 1),
+        neighbor_normal: bool = (17, 3, 1),
+        physical_state: u8 = (19, 0, 4),
+        state: u8 = (19, 4, 4),
+        port_type: u8 = (20, 4, 4),
+        collective_and_multicast_widths: u8 = (21, 0, 8),
+        lmc: u8 = (22, 4, 4),
+        sm_service_level: u8 = (23, 3, 5),
+        operational_vls: u8 = (25, 3, 5),
+        m_key_violations: u16 = (30, 0, 16),
+        pkey_violations: u16 = (32, 0, 16),
+        sa_qp: u32 = (41, 0, 24),
+        neighbor_port: u8 = (44, 0, 8),
+        subnet_timeout: u8 = (47, 3, 5),
+        speeds_supported: u16 = (48, 0, 16),
+        speeds_enabled: u16 = (50, 0, 16),
+        speed_active: u16 = (52, 0, 16),
+        widths_supported: u16 = (54, 0, 16),
+        widths_enabled: u16 = (56, 0, 16),
+        width_active: u16 = (58, 0, 16),
+        downgrades_supported: u16 = (60, 0, 16),
+        downgrades_enabled: u16 = (62, 0, 16),
+        transmit_width: u16 = (64, 0, 16),
+        receive_width: u16 = (66, 0, 16),
+        /// Supported, enabled and active, in five bits each.
+        link_modes: u16 = (68, 0, 16),
+        /// Supported, enabled and active, in four bits each.
+        crc_modes: u16 = (70, 0, 16),
+        formats_supported: u16 = (74, 0, 16),
+        formats_enabled: u16 = (76, 0, 16),
+        sm_lid: u32 = (108, 0, 32),
+        subnet_prefix: u64 = (120, 0, 64),
         /// Two lanes to a byte.
-        pub neighbor_mtus: [Nibbles; 16],
-        pub queues_and_addresses: [u8; 64],
-        pub neighbor_guid: U64,
-        pub capability_mask: U32,
-        pub more_capabilities_and_depths: [u8; 16],
-        /// [`Self::MANAGEMENT_ALLOWED`], and 1 if the neighbour is a switch.
-        pub neighbor_mode: u8,
-        pub mtu_cap: u8,
-        pub response_time: u8,
-        pub local_port: u8,
-        pub reserved: [u8; 2],
+        neighbor_mtus: [u8; 16] = (128, 0, 128),
+        neighbor_guid: u64 = (208, 0, 64),
+        capability_mask: u32 = (216, 0, 32),
+        management_allowed: bool = (236, 4, 1),
+        neighbor_is_switch: bool = (236, 7, 1),
+        mtu_cap: u8 = (237, 4, 4),
+        response_time: u8 = (238, 3, 5),
+        local_port: u8 = (239, 0, 8),
     }
 
-    pub struct PortStateInfo {
-        pub states: PortStates,
-        /// Transmit and receive.
-        pub active_widths: [U16; 2],
+    pub struct PortStateInfo[8] {
+        physical_state: u8 = (3, 0, 4),
+        state: u8 = (3, 4, 4),
+        transmit_width: u16 = (4, 0, 16),
+        receive_width: u16 = (6, 0, 16),
     }
 
-    pub struct SwitchInfo {
-        pub linear_cap: U32,
-        pub port_group_cap: U32,
-        pub multicast_cap: U32,
-        pub linear_top: U32,
-        pub multicast_top: U32,
-        pub collectives_and_addresses: [u8; 47],
-        pub lifetime_and_change: u8,
-        pub enforcement_and_groups: [u8; 6],
-        /// Supported and enabled.
-        pub routing_modes: [u8; 2],
-        pub flags: u8,
-        pub collective_and_multicast_widths: u8,
-        pub adaptive_routing_and_capabilities: [u8; 6],
+    pub struct SwitchInfo[84] {
+        linear_cap: u32 = (0, 0, 32),
+        linear_top: u32 = (12, 0, 32),
+        lifetime: u8 = (67, 0, 5),
+        port_state_change: bool = (67, 5, 1),
+        routing_modes_supported: u8 = (74, 0, 8),
+        routing_mode_enabled: u8 = (75, 0, 8),
+        enhanced_port_0: bool = (76, 4, 1),
+        collective_and_multicast_widths: u8 = (77, 0, 8),
     }
+}
 
+overlays! {
     /// Comes before each attribute in an aggregate SMP.
     pub struct AggregateMember {
         pub attribute_id: U16,
@@ -191,16 +172,6 @@ layouts! {
     }
 }
 
-impl PortStates {
-    pub const LED_ON: u8 = 0x40;
-    pub const CONFIGURATION_STARTED: u8 = 0x20;
-    pub const NEIGHBOR_NORMAL: u8 = 0x10;
-}
-
-impl PortInfo {
-    pub const MANAGEMENT_ALLOWED: u8 = 0x08;
-}
-
 impl AggregateMember {
     pub const FAILED: u16 = 0x8000;
     pub const LENGTH: u16 = 0x7f;
@@ -228,12 +199,6 @@ mod tests {
 
     #[test]
     fn fields_lie_where_the_tools_read_them() {
-        assert_eq!(size_of::<PortInfo>(), 242);
-        assert_eq!(offset_of!(PortInfo, speed), 48);
-        assert_eq!(offset_of!(PortInfo, sm_lid), 108);
-        assert_eq!(offset_of!(PortInfo, neighbor_guid), 208);
-        assert_eq!(offset_of!(PortInfo, neighbor_mode), 236);
-        assert_eq!(size_of::<SwitchInfo>(), 84);
         assert_eq!([offset_of!(PortStatus, errors), size_of::<PortStatus>()], [128, 216]);
         assert_eq!(size_of::<Selection>() + offset_of!(ErrorInfo, receive_constraint), 88);
         assert_eq!(size_of::<Selection>() + size_of::<ErrorInfo>(), 112);

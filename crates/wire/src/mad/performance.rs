@@ -20,7 +20,7 @@ pub mod capability {
     pub const XMIT_WAIT: u16 = 1 << 12;
 }
 
-layouts! {
+overlays! {
     pub struct ClassPortInfo {
         pub base_version: u8,
         pub class_version: u8,

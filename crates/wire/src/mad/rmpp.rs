@@ -4,7 +4,7 @@ use super::{Class, MadHeader};
 use zerocopy::FromBytes;
 use zerocopy::big_endian::U32;
 
-layouts! {
+overlays! {
     pub struct RmppHeader {
         pub version: u8,
         pub kind: u8,

@@ -100,9 +100,11 @@ impl DirectedRoute {
         self.hop_count == 0 && self.slid == Lid::PERMISSIVE && self.dlid == Lid::PERMISSIVE
     }
 
-    /// Whether a host can send a request along this route from `port`.
+    /// Whether a host can send a request along this route from `port`. As in Linux, one that
+    /// starts by LID must do so from a LID of 16 bits.
     pub fn can_start_at(&self, port: u8) -> bool {
         self.hop_pointer == 0
+            && (self.slid == Lid::PERMISSIVE || self.slid.0 <= 0xffff)
             && self.hop_count <= MAX_HOPS
             && (self.hop_count == 0 || self.slid != Lid::PERMISSIVE || self.initial_path[1] == port)
     }

@@ -1,5 +1,6 @@
 //! The attributes that InfiniBand SMPs carry.
 
+use crate::layout::layout;
 use zerocopy::big_endian::{U16, U32, U64};
 
 /// Attribute ids. Omni-Path uses the same ones for its own layouts.
@@ -43,12 +44,7 @@ pub mod capability_2 {
     pub const NDR: u16 = 1 << 10;
 }
 
-layouts! {
-    /// Two 4-bit fields in one byte.
-    pub struct Nibbles {
-        byte: u8,
-    }
-
+overlays! {
     /// `GAP` is 0 on InfiniBand and 4 on Omni-Path.
     pub struct NodeInfo<const GAP: usize> {
         pub base_version: u8,
@@ -65,111 +61,91 @@ layouts! {
         pub local_port: u8,
         pub vendor_id: [u8; 3],
     }
+}
 
-    pub struct PortInfo {
-        pub m_key: U64,
-        pub subnet_prefix: U64,
-        pub lid: U16,
-        pub sm_lid: U16,
-        pub capability_mask: U32,
-        pub diagnostic_code: U16,
-        pub m_key_lease: U16,
-        pub local_port: u8,
-        pub widths_enabled: u8,
-        pub widths_supported: u8,
-        pub width_active: u8,
-        pub speeds_supported_and_state: Nibbles,
-        pub physical_state_and_default: Nibbles,
-        /// The M_Key's protection level is in the top two bits.
-        pub protection_and_lmc: Nibbles,
-        pub speed_active_and_enabled: Nibbles,
-        pub neighbor_mtu_and_sm_sl: Nibbles,
-        pub vl_cap_and_init_type: Nibbles,
-        pub vl_high_limit: u8,
-        pub vl_arbitration_caps: [u8; 2],
-        pub init_reply_and_mtu_cap: Nibbles,
-        pub stall_count_and_queue_life: u8,
-        pub operational_vls_and_enforcement: Nibbles,
-        pub m_key_violations: U16,
-        pub pkey_violations: U16,
-        pub qkey_violations: U16,
-        pub guid_cap: u8,
-        /// The top bit asks clients to register again; the low five are the subnet timeout.
-        pub reregister_and_timeout: u8,
-        pub response_time: u8,
-        pub error_thresholds: Nibbles,
-        pub max_credit_hint: U16,
-        pub round_trip_latency: U32,
-        pub capability_mask_2: U16,
-        pub extended_speed_active_and_supported: Nibbles,
-        pub extended_speeds_enabled: u8,
+layout! {
+    #[derive(Default)]
+    pub struct PortInfo[64] {
+        m_key: u64 = (0, 0, 64),
+        subnet_prefix: u64 = (8, 0, 64),
+        lid: u16 = (16, 0, 16),
+        sm_lid: u16 = (18, 0, 16),
+        capability_mask: u32 = (20, 0, 32),
+        m_key_lease: u16 = (26, 0, 16),
+        local_port: u8 = (28, 0, 8),
+        widths_enabled: u8 = (29, 0, 8),
+        widths_supported: u8 = (30, 0, 8),
+        width_active: u8 = (31, 0, 8),
+        speeds_supported: u8 = (32, 0, 4),
+        state: u8 = (32, 4, 4),
+        physical_state: u8 = (33, 0, 4),
+        default_physical_state: u8 = (33, 4, 4),
+        m_key_protection: u8 = (34, 0, 2),
+        lmc: u8 = (34, 5, 3),
+        speed_active: u8 = (35, 0, 4),
+        speeds_enabled: u8 = (35, 4, 4),
+        neighbor_mtu: u8 = (36, 0, 4),
+        sm_service_level: u8 = (36, 4, 4),
+        vl_cap: u8 = (37, 0, 4),
+        vl_high_limit: u8 = (38, 0, 8),
+        vl_arbitration_high_cap: u8 = (39, 0, 8),
+        vl_arbitration_low_cap: u8 = (40, 0, 8),
+        mtu_cap: u8 = (41, 4, 4),
+        vl_stall_count: u8 = (42, 0, 3),
+        queue_lifetime: u8 = (42, 3, 5),
+        operational_vls: u8 = (43, 0, 4),
+        m_key_violations: u16 = (44, 0, 16),
+        pkey_violations: u16 = (46, 0, 16),
+        guid_cap: u8 = (50, 0, 8),
+        client_reregister: bool = (51, 0, 1),
+        subnet_timeout: u8 = (51, 3, 5),
+        response_time: u8 = (52, 3, 5),
+        error_thresholds: u8 = (53, 0, 8),
+        capability_mask_2: u16 = (60, 0, 16),
+        extended_speed_active: u8 = (62, 0, 4),
+        extended_speeds_supported: u8 = (62, 4, 4),
+        extended_speeds_enabled: u8 = (63, 3, 5),
     }
 
-    pub struct ExtendedPortInfo {
-        pub state_change_enable: U32,
-        pub fdr10_supported: U32,
-        pub fdr10_enabled: U32,
-        pub fdr10_active: U32,
+    pub struct ExtendedPortInfo[64] {
+        fdr10_supported: bool = (7, 7, 1),
+        fdr10_enabled: bool = (11, 7, 1),
+        fdr10_active: bool = (15, 7, 1),
     }
 
-    pub struct SwitchInfo {
-        pub linear_cap: U16,
-        pub random_cap: U16,
-        pub multicast_cap: U16,
-        pub linear_top: U16,
-        pub default_ports: [u8; 3],
-        /// The lifetime is in the top five bits, above [`Self::PORT_STATE_CHANGE`].
-        pub lifetime_and_change: u8,
-        pub lids_per_port: U16,
-        pub partition_enforcement_cap: U16,
-        pub flags: u8,
-        pub reserved: u8,
-        pub multicast_top: U16,
+    #[derive(Default)]
+    pub struct SwitchInfo[64] {
+        linear_cap: u16 = (0, 0, 16),
+        multicast_cap: u16 = (4, 0, 16),
+        linear_top: u16 = (6, 0, 16),
+        default_ports: [u8; 3] = (8, 0, 24),
+        lifetime: u8 = (11, 0, 5),
+        /// A Set clears it by writing 1.
+        port_state_change: bool = (11, 5, 1),
+        enhanced_port_0: bool = (16, 4, 1),
+        multicast_top: u16 = (18, 0, 16),
     }
 
     /// What a trap carries.
-    pub struct Notice {
-        /// The top bit marks a trap that the specification defines.
-        pub generic_and_type: u8,
-        pub producer: [u8; 3],
-        pub trap_number: U16,
-        pub issuer_lid: U16,
-        pub toggle_and_count: U16,
-        pub details: [u8; 54],
+    pub struct Notice[64] {
+        generic: bool = (0, 0, 1),
+        severity: u8 = (0, 1, 7),
+        node_type: u32 = (1, 0, 24),
+        trap_number: u16 = (4, 0, 16),
+        issuer_lid: u16 = (6, 0, 16),
+        details: [u8; 54] = (10, 0, 432),
     }
-}
-
-impl Nibbles {
-    pub const fn new(high: u8, low: u8) -> Self {
-        Self { byte: high << 4 | low & 0xf }
-    }
-
-    pub const fn high(self) -> u8 {
-        self.byte >> 4
-    }
-
-    pub const fn low(self) -> u8 {
-        self.byte & 0xf
-    }
-}
-
-impl SwitchInfo {
-    pub const PORT_STATE_CHANGE: u8 = 0x04;
-    /// In [`Self::flags`].
-    pub const ENHANCED_PORT_0: u8 = 0x08;
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use std::mem::offset_of;
 
     #[test]
     fn fields_lie_where_the_tools_read_them() {
         assert_eq!([size_of::<NodeInfo<0>>(), size_of::<NodeInfo<4>>()], [40, 44]);
-        assert_eq!([size_of::<PortInfo>(), size_of::<Notice>()], [64, 64]);
-        assert_eq!(offset_of!(PortInfo, protection_and_lmc), 34);
-        assert_eq!(offset_of!(PortInfo, guid_cap), 50);
-        assert_eq!(offset_of!(SwitchInfo, multicast_top), 18);
+        let info = PortInfo { state: 4, physical_state: 5, lmc: 2, ..PortInfo::default() };
+        assert_eq!(info.emit()[32..35], [0x04, 0x50, 0x02]);
+        assert_eq!(PortInfo::parse(&info.emit()), info);
     }
 }

@@ -14,8 +14,10 @@ pub mod ioctl {
 
 /// How many agents an open file can have.
 pub const MAX_AGENTS: usize = 32;
+/// The length of one InfiniBand MAD behind a whole header.
+pub const ORDINARY_MESSAGE: usize = Header::SIZE + super::MAD_SIZE;
 
-layouts! {
+overlays! {
     /// Comes before each MAD that is read or written. The address is always the other end's.
     pub struct Header {
         pub agent: U32,
