@@ -1,5 +1,6 @@
 //! Hands a queue pair's packets to the path that their route names.
 
+use crate::capture::record_local;
 use crate::direct::frames::{self, Envelope};
 use crate::direct::links::LinkId;
 use crate::paths::Paths;
@@ -50,18 +51,24 @@ impl<'a> QpCarrier<'a> {
     /// Gives every member of a group its copy, or none of them.
     #[cold]
     fn send_to_group(&mut self, packet: &Packet<'_>, path: &Path) -> bool {
-        let Paths { home, daemon, routes, links } = &mut *self.paths;
+        let Paths { home, daemon, routes, links, network, .. } = &mut *self.paths;
         let known = routes.get(path, daemon);
-        let Reach::Group { members, .. } = &known.route.reach else { return true };
+        let Reach::Group { members, network: goes_out } = &known.route.reach else { return true };
         let targets: SmallVec<[LinkId; 8]> =
             members.iter().filter_map(|&member| links.reach_member(member, daemon)).collect();
         let length = packet.length + Envelope::LENGTH;
         self.blocked_on =
             targets.iter().copied().find(|&link| !links[link].outbox.can_take(length));
         if self.blocked_on.is_none() {
+            if let (Some(capture), false) = (&home.capture, goes_out) {
+                record_local(home, capture, known, path, self.sending.qp, packet);
+            }
             let envelope = Envelope::new(known, path, packet);
             for link in targets {
                 frames::send_datagram(&mut links[link], packet, &envelope);
+            }
+            if let (true, Some(network)) = (goes_out, network) {
+                network.send_datagram(known, path, packet);
             }
             meter(home, known, packet.mtu, packet.length);
         }
@@ -70,7 +77,7 @@ impl<'a> QpCarrier<'a> {
 }
 
 #[inline(always)]
-fn meter(home: &crate::home::Home, known: &Known, mtu: Mtu, length: u32) {
+pub fn meter(home: &crate::home::Home, known: &Known, mtu: Mtu, length: u32) {
     let meter = home.ledger.meter(known.route.meter);
     meter.sent_packets.add(mtu.packets(length).into());
     meter.sent_bytes.add(length.into());
@@ -79,7 +86,7 @@ fn meter(home: &crate::home::Home, known: &Known, mtu: Mtu, length: u32) {
 impl Carrier for QpCarrier<'_> {
     #[inline(always)]
     fn burst(&self, mtu: Mtu) -> u32 {
-        mtu.packets(LONGEST_BODY)
+        if self.paths.packetwise { 1 } else { mtu.packets(LONGEST_BODY) }
     }
 
     #[inline(always)]
@@ -87,18 +94,32 @@ impl Carrier for QpCarrier<'_> {
         let Some(path) = packet.datagram.map(|datagram| datagram.path).or(self.path) else {
             return true;
         };
-        let Paths { home, daemon, routes, links } = &mut *self.paths;
+        let Paths { home, daemon, routes, links, network, .. } = &mut *self.paths;
         let known = routes.get(&path, daemon);
         let target = match known.route.reach {
             Reach::Port { node, .. } => links.reach_qp(packet.header.destination, node, daemon),
             Reach::Group { .. } if packet.header.destination == Qpn::MULTICAST => {
                 return self.send_to_group(packet, &path);
             }
+            Reach::Network if let (Some(network), Some(_)) = (network, packet.datagram) => {
+                network.send_datagram(known, &path, packet);
+                meter(home, known, packet.mtu, packet.length);
+                return true;
+            }
             Reach::Group { .. } | Reach::Network | Reach::Nowhere { .. } => {
                 home.count(Counter::NoRoute);
                 return true;
             }
         };
+        if let Some(capture) = &home.capture {
+            // The record must come before that of any answer.
+            let length = packet.length + Envelope::LENGTH;
+            if let Some((id, _)) = target.filter(|&(id, _)| !links[id].outbox.can_take(length)) {
+                self.blocked_on = Some(id);
+                return false;
+            }
+            record_local(home, capture, known, &path, self.sending.qp, packet);
+        }
         if let Some((id, _)) = target {
             let link = &mut links[id];
             let taken = match packet.datagram {
@@ -120,7 +141,9 @@ impl Carrier for QpCarrier<'_> {
     }
 
     fn take_shortcut(&mut self, shortcut: &Shortcut<'_>) -> bool {
-        let Paths { home, daemon, routes, links } = &mut *self.paths;
+        let Paths { home, daemon, routes, links, packetwise: false, .. } = &mut *self.paths else {
+            return false;
+        };
         let Some(known) = self.path.map(|path| routes.get(&path, daemon)) else { return false };
         let Reach::Port { node, .. } = known.route.reach else { return false };
         let Some((link, index)) = links.reach_qp(self.sending.peer, node, daemon) else {

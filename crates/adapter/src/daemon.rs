@@ -4,6 +4,7 @@ use crate::home::Home;
 use crate::{Error, ProgramMemory, Result};
 use host::control::{self, Connection};
 use host::doorbell::Doorbell;
+use host::faults::Orders;
 use host::protocol::{
     DeviceDescription, LinkOffer, MemberId, NodeId, QpBlock, Reply, Request, Route,
 };
@@ -38,8 +39,8 @@ impl Daemon {
         Connection::to_fabric().map(Self).map_err(Error::from_system("reach the fabric's daemon"))
     }
 
-    /// Becomes a member. Also returns the socket for notices.
-    pub fn join(&self, memory: ProgramMemory) -> Result<(Home, Connection)> {
+    /// Becomes a member. Also returns the socket for notices, and the faults that are in force.
+    pub fn join(&self, memory: ProgramMemory) -> Result<(Home, Connection, Orders)> {
         let failed = Error::from_system("set up shared memory");
         let (board, board_memfd) = Segment::create("softhca-board").map_err(&failed)?;
         let (ledger, ledger_memfd) = Segment::create("softhca-ledger").map_err(&failed)?;
@@ -49,7 +50,18 @@ impl Daemon {
         let (member, theirs) = ask!(self, Request::Join { node }, &ours, (Reply::Joined { member }, theirs) => (member, theirs))?;
         let [page, notices]: [OwnedFd; 2] = theirs.try_into().map_err(|_| unexpected())?;
         let fabric = Segment::map(page).map_err(&failed)?;
-        Ok((Home { member, node, memory, fabric, board, ledger, doorbell }, notices.into()))
+        let network = match self.call(&Request::OpenNetwork, &[])? {
+            (Reply::Network { interface }, mut socket) => {
+                Some((interface, socket.pop().ok_or_else(unexpected)?.into()))
+            }
+            _ => None,
+        };
+        let (orders, capture) = ask!(self, Request::TakeOrders, &[], (Reply::Orders(orders), mut file) => (orders, file.pop().map(Into::into)))?;
+        Ok((
+            Home { member, node, memory, fabric, board, ledger, doorbell, network, capture },
+            notices.into(),
+            orders,
+        ))
     }
 
     pub fn describe(&self, node: NodeId) -> Result<DeviceDescription> {

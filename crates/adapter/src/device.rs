@@ -2,6 +2,7 @@
 
 use crate::daemon::Daemon;
 use crate::engine::{self, Pulse};
+use crate::faults::Faults;
 use crate::home::Home;
 use crate::paths::Paths;
 use crate::progress::Agenda;
@@ -48,6 +49,7 @@ pub struct State {
     pub resources: Resources,
     pub paths: Paths,
     pub agenda: Agenda,
+    pub faults: Option<Box<Faults>>,
     pub polling: Polling,
     pub sink: Box<dyn Fn(Event) + Send>,
     /// Why the device has failed, if it has.
@@ -62,7 +64,7 @@ impl Adapter {
         sink: impl Fn(Event) + Send + 'static,
     ) -> Result<&'static Self> {
         let daemon = Daemon::connect()?;
-        let (home, notices) = daemon.join(memory)?;
+        let (home, notices, orders) = daemon.join(memory)?;
         let home: &'static Home = Box::leak(Box::new(home));
         let pulse: &'static Pulse = Box::leak(Box::default());
         let sockets = [daemon.as_fd().as_raw_fd(), notices.as_fd().as_raw_fd()];
@@ -73,6 +75,7 @@ impl Adapter {
             resources: Resources::new(home)?,
             paths: Paths::new(home, daemon)?,
             agenda: Agenda::default(),
+            faults: None,
             polling: Polling::default(),
             sink: Box::new(sink),
             fatal: None,
@@ -80,6 +83,7 @@ impl Adapter {
         let adapter: &'static Self =
             Box::leak(Box::new(Self { home, pulse, state: Mutex::new(state), sockets }));
         host::memory::admit_peers();
+        adapter.lock().obey(orders);
         engine::start(adapter, notices)?;
         Ok(adapter)
     }
@@ -154,6 +158,9 @@ impl Drop for Locked<'_> {
     fn drop(&mut self) {
         if !self.0.resources.news.is_empty() {
             self.0.spread_news();
+        }
+        if let Some(network) = &mut self.0.paths.network {
+            network.flush_if_urgent();
         }
     }
 }

@@ -26,6 +26,8 @@ const TICK_PER_TIMER: Duration = Duration::from_micros(1);
 const LINGER: Duration = Duration::from_micros(50);
 /// Ticks go on for this long after the last activity, so that a busy program need not ask for them.
 const QUIET_TICKS: u32 = 10;
+/// A program that has left packets waiting, perhaps to spin on its memory, is doubted this long.
+const WARINESS: Duration = Duration::from_millis(200);
 
 /// What the program's threads and the engine tell each other without the lock.
 #[derive(Debug, Default)]
@@ -66,7 +68,13 @@ impl Pulse {
 
 /// Returns once peers can tell that this member lives.
 pub fn start(adapter: &'static Adapter, notices: Connection) -> Result {
-    let mut engine = Engine { adapter, notices: Some(notices), next_tick: now(), quiet_ticks: 0 };
+    let mut engine = Engine {
+        adapter,
+        notices: Some(notices),
+        next_tick: now(),
+        quiet_ticks: 0,
+        wary_until: Duration::ZERO,
+    };
     let identity = &adapter.home.board.identity;
     host::thread::spawn_deaf("softhca", move || {
         host::thread::stand_for(identity);
@@ -91,6 +99,8 @@ struct Engine {
     notices: Option<Connection>,
     next_tick: Duration,
     quiet_ticks: u32,
+    /// Until then, packets from the network wake the engine even while the program polls.
+    wary_until: Duration,
 }
 
 impl Engine {
@@ -111,7 +121,7 @@ impl Engine {
             let time = now();
             let tick_due = time >= self.next_tick;
             if tick_due {
-                self.wait(Some(Duration::ZERO));
+                self.wait(Some(Duration::ZERO), false);
             }
             let (worked, handed_over) = self.work(|engine, state| {
                 let handed_over = pulse.polls.load(Relaxed) != polls
@@ -145,11 +155,13 @@ impl Engine {
         let interval = self.next_tick.saturating_sub(now()).max(TICK);
         loop {
             let polls = pulse.polls.load(Relaxed);
-            let rang = self.wait(Some(interval));
-            if rang
-                || pulse.polls.load(Relaxed) == polls
-                || home.board.attention() != Attention::Polled
-            {
+            let rang = self.wait(Some(interval), home.network.is_some() && now() < self.wary_until);
+            let has_stopped = !rang && pulse.polls.load(Relaxed) == polls;
+            if has_stopped && home.network.is_some() && self.wait(Some(Duration::ZERO), true) {
+                self.wary_until = now() + WARINESS;
+                return true;
+            }
+            if rang || has_stopped || home.board.attention() != Attention::Polled {
                 // A frame pushed just now may have rung no bell; the next ticks will find it.
                 self.quiet_ticks = 0;
                 return rang;
@@ -168,7 +180,7 @@ impl Engine {
             let timer = state.agenda.deadline.map(|deadline| deadline.max(engine.next_tick));
             (worked, if state.agenda.ticking { Some(engine.next_tick) } else { timer })
         });
-        worked || self.wait(deadline.map(|deadline| deadline.saturating_sub(now())))
+        worked || self.wait(deadline.map(|deadline| deadline.saturating_sub(now())), true)
     }
 
     fn tick(&mut self, state: &mut State, time: Duration) {
@@ -186,15 +198,20 @@ impl Engine {
         result
     }
 
-    /// Waits for the doorbell or a notice, and acts on notices. Returns whether the bell rang.
-    fn wait(&mut self, timeout: Option<Duration>) -> bool {
+    /// Waits for the doorbell, a notice or, if asked, a packet from the network, and acts on
+    /// notices. Returns whether the bell rang or a packet came.
+    fn wait(&mut self, timeout: Option<Duration>, for_packets: bool) -> bool {
         let doorbell = &self.adapter.home.doorbell;
-        let mut sources: smallvec::SmallVec<[PollFd; 2]> =
+        let mut sources: smallvec::SmallVec<[PollFd; 3]> =
             smallvec::smallvec![PollFd::new(doorbell, PollFlags::IN)];
         sources.extend(self.notices.as_ref().map(|notices| PollFd::new(notices, PollFlags::IN)));
+        // Once the daemon has gone the device has failed, and packets no longer matter.
+        let network =
+            self.adapter.home.network.as_ref().filter(|_| for_packets && self.notices.is_some());
+        sources.extend(network.map(|(_, socket)| PollFd::new(socket, PollFlags::IN)));
         // Only a debugger can interrupt this, and then it is a spurious wake-up like any other.
         let _ = poll(&mut sources, timeout.and_then(|timeout| timeout.try_into().ok()).as_ref());
-        let [rang, noticed] = [0, 1]
+        let [rang, noticed, arrived] = [0, 1, 2]
             .map(|index| sources.get(index).is_some_and(|source| !source.revents().is_empty()));
         drop(sources);
         if rang {
@@ -203,7 +220,7 @@ impl Engine {
         if noticed {
             self.work(Self::take_notices);
         }
-        rang
+        rang || arrived
     }
 
     fn take_notices(&mut self, state: &mut State) {
@@ -212,6 +229,7 @@ impl Engine {
                 Ok((Notice::Link(offer), descriptors)) => {
                     state.paths.links.accept(offer, descriptors);
                 }
+                Ok((Notice::Orders(orders), _)) => state.obey(orders),
                 Ok((Notice::Departed(peer), _)) => state.drop_link(peer),
                 Ok((Notice::Port { port, change }, _)) => {
                     (state.sink)(Event::Port { port, change })

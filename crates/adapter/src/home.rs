@@ -1,9 +1,12 @@
 //! What never changes about a member, and so needs no lock.
 
+use host::capture::Capture;
 use host::doorbell::Doorbell;
 use host::memory::ProgramMemory;
 use host::protocol::{MemberId, NodeId};
 use host::shared::{Board, FabricPage, Ledger, Segment};
+use rustix::fd::OwnedFd;
+use std::sync::Arc;
 use wire::Counter;
 
 pub struct Home {
@@ -14,6 +17,9 @@ pub struct Home {
     pub board: Segment<Board>,
     pub ledger: Segment<Ledger>,
     pub doorbell: Doorbell,
+    /// The fabric's network interface, if it has one, and where packets from there arrive.
+    pub network: Option<(u32, Arc<OwnedFd>)>,
+    pub capture: Option<Capture>,
 }
 
 impl Home {

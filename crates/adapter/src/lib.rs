@@ -5,6 +5,7 @@
 //! holds the lock does the device's work: a thread of the program inside a verb, or else the
 //! [`engine`] thread.
 
+mod capture;
 mod carrier;
 mod causes;
 mod daemon;
@@ -12,8 +13,10 @@ mod device;
 mod direct;
 mod engine;
 mod error;
+mod faults;
 mod home;
 mod inspection;
+mod network;
 mod paths;
 mod pool;
 mod progress;
@@ -26,6 +29,7 @@ pub use causes::report;
 pub use daemon::describe;
 pub use device::{Adapter, Cookie, Event};
 pub use error::{Error, Result};
+pub use faults::check_call;
 pub use host::memory::ProgramMemory;
 pub use resources::keys::WindowKind;
 pub use verbs::data::{Receiver, Sender};

@@ -4,6 +4,7 @@ use crate::Result;
 use crate::daemon::Daemon;
 use crate::direct::links::{LinkId, Links};
 use crate::home::Home;
+use crate::network::Network;
 use crate::queue_pairs::Qp;
 use crate::routes::Routes;
 use host::protocol::Reach;
@@ -13,11 +14,26 @@ pub struct Paths {
     pub daemon: Daemon,
     pub routes: Routes,
     pub links: Links,
+    pub network: Option<Box<Network>>,
+    /// Everything must travel as packets of one MTU, for capture or faults.
+    pub packetwise: bool,
 }
 
 impl Paths {
     pub fn new(home: &'static Home, daemon: Daemon) -> Result<Self> {
-        Ok(Self { home, routes: Routes::new(home, &daemon)?, links: Links::new(home), daemon })
+        let network = home
+            .network
+            .clone()
+            .map(|(interface, socket)| Network::new(home, &daemon, interface, socket).map(Box::new))
+            .transpose()?;
+        Ok(Self {
+            home,
+            routes: Routes::new(home, &daemon)?,
+            links: Links::new(home),
+            network,
+            packetwise: false,
+            daemon,
+        })
     }
 
     /// The link to a connected queue pair's peer, and the peer's index on its board.

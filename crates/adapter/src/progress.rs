@@ -56,6 +56,8 @@ impl State {
     pub fn progress(&mut self) -> bool {
         self.resources.placement.forget_probes();
         self.serve_links()
+            | (self.paths.network.is_some() && self.serve_network())
+            | (self.faults.is_some() && self.serve_faults())
     }
 
     /// Takes in all that has been sent so far, so that a verb acts after it, as on hardware.
@@ -84,12 +86,20 @@ impl State {
         if !is_from(self.paths.routes.get(path, &self.paths.daemon)) {
             return self.home.count(Counter::WrongSource);
         }
-        qp.published.catch_up(&mut qp.core);
-        let expected = qp.core.expected_psn();
-        qp.core.receive(arrival, &mut self.resources);
-        if qp.core.expected_psn() != expected {
-            qp.published.set_expected(qp.core.expected_psn());
+        if self.faults.is_some() {
+            return self.deliver_with_faults(qpn, arrival);
         }
+        qp.receive(arrival, &mut self.resources);
+        self.agenda.touch(qp);
+    }
+
+    /// Delivers a packet whose way here has already been checked.
+    pub fn accept(&mut self, qpn: Qpn, arrival: &Arrival<'_>) {
+        if self.qps.get(qpn).is_some_and(|qp| qp.core.should_reply_before(arrival.header)) {
+            self.serve_qp(qpn);
+        }
+        let Some(qp) = self.qps.get(qpn) else { return self.home.count(Counter::UnknownQp) };
+        qp.receive(arrival, &mut self.resources);
         self.agenda.touch(qp);
     }
 
@@ -99,6 +109,9 @@ impl State {
         let Some(qp) = self.qps.get(qpn).filter(on_port) else {
             return self.home.count(Counter::UnknownQp);
         };
+        if self.faults.is_some() {
+            return self.deliver_with_faults(qpn, arrival);
+        }
         qp.core.receive(arrival, &mut self.resources);
         self.agenda.touch(qp);
     }
@@ -124,9 +137,14 @@ impl State {
 
     /// Sends what a queue pair has due, and follows up on whatever has happened to it.
     pub fn serve_qp(&mut self, qpn: Qpn) {
+        if self.faults.is_some() {
+            self.fail_if_doomed(qpn);
+        }
         let Some(qp) = self.qps.get(qpn) else { return };
         qp.touched = false;
-        if qp.core.wants_to_transmit() {
+        if qp.flow.is_some() {
+            self.paths.transmit_flow(qp, &mut self.resources);
+        } else if qp.core.wants_to_transmit() {
             let mut carrier = QpCarrier::new(&mut self.paths, &qp.core, qp.path);
             qp.core.transmit(&mut self.resources, &mut carrier);
             qp.sent_upto = carrier.sent_upto.unwrap_or(qp.sent_upto);
@@ -184,7 +202,11 @@ impl State {
             let Some(qp) = self.qps.get(qpn).filter(|qp| qp.watched) else { continue };
             let in_flight = qp.core.in_flight();
             let held_up = qp.core.times_out_at(now) && self.paths.peer_is_held_up(qp);
-            let patience = if held_up { Patience::Excused } else { Patience::Full };
+            let patience = match (&self.paths.network, &qp.flow) {
+                (Some(network), Some(flow)) => network.patience(flow),
+                _ if held_up => Patience::Excused,
+                _ => Patience::Full,
+            };
             let deadline = qp.core.tick(now, patience, &mut self.resources);
             self.agenda.deadline = self.agenda.deadline.into_iter().chain(deadline).min();
             qp.watched = deadline.is_some();
@@ -206,6 +228,9 @@ impl State {
                 let Some(qp) = self.qps.get(qpn) else { continue };
                 qp.published.catch_up(&mut qp.core);
                 self.paths.publish(qp);
+                // Without a socket its packets are lost, and it times out.
+                let _ = self.paths.follow_route(qp);
+                self.serve_qp(qpn);
             }
         }
     }

@@ -2,19 +2,23 @@
 
 use crate::daemon::Daemon;
 use crate::direct::summary::Published;
+use crate::network::Flow;
 use crate::pool::Pool;
+use crate::resources::Resources;
 use crate::{Cookie, Error, Result};
 use host::protocol::QpBlock;
 use rustix::io::Errno;
 use smallvec::SmallVec;
 use std::collections::BTreeMap;
-use transport::{Path, QueuePair, limits};
+use transport::{Arrival, Path, QueuePair, limits};
 use wire::{Gid, Qpn};
 
 pub struct Qp {
     pub core: QueuePair,
     /// The way to a connected QP's peer, from RTR on.
     pub path: Option<Path>,
+    /// Present while that way leads to another host.
+    pub flow: Option<Box<Flow>>,
     pub published: Published,
     /// One for each handle; only an XRC receiver can have several.
     pub cookies: SmallVec<[Cookie; 1]>,
@@ -36,6 +40,7 @@ impl Qp {
         Self {
             core,
             path: None,
+            flow: None,
             published,
             cookies: SmallVec::from_buf([cookie]),
             groups: Vec::new(),
@@ -45,6 +50,17 @@ impl Qp {
             starving: false,
             owes_ready: false,
             sent_upto: 0,
+        }
+    }
+
+    /// Takes a packet, keeping in step with a peer that also executes requests by itself.
+    #[inline(always)]
+    pub fn receive(&mut self, arrival: &Arrival<'_>, resources: &mut Resources) {
+        self.published.catch_up(&mut self.core);
+        let expected = self.core.expected_psn();
+        self.core.receive(arrival, resources);
+        if self.core.expected_psn() != expected {
+            self.published.set_expected(self.core.expected_psn());
         }
     }
 }

@@ -9,6 +9,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use rustix::io::Errno;
 use std::hash::BuildHasher;
 use transport::Path;
+use wire::roce::Envelope;
 use wire::{Address, Gid, GlobalRoute, Lid};
 
 pub struct Known {
@@ -20,6 +21,15 @@ pub struct Known {
     pub outbound_tag: u32,
     pub inbound_tag: u32,
     epoch: u64,
+}
+
+impl Known {
+    /// The IP and UDP headers of packets on this route.
+    pub fn envelope(&self, path: &Path, source_port: u16) -> Envelope {
+        let (source, destination) = self.route.gids.unwrap_or_default();
+        let Path { traffic_class, hop_limit, flow_label, .. } = *path;
+        Envelope { source, destination, source_port, traffic_class, hop_limit, flow_label }
+    }
 }
 
 pub struct Routes {

@@ -1,11 +1,14 @@
 //! Puts together the ports and drivers that a fabric's options ask for.
 
 use crate::files::Drivers;
+use crate::journal::Journal;
 use crate::ports::SharedPorts;
 use crate::rdma_cm::RdmaCm;
 use crate::roce::Roce;
 use crate::subnet::{self, ManagementFiles};
+use host::capture::Capture;
 use host::protocol::{FabricOptions, LinkKind};
+use rustix::io::Errno;
 use std::cell::RefCell;
 use std::rc::Rc;
 
@@ -18,13 +21,16 @@ pub enum StartError {
     System(#[from] std::io::Error),
 }
 
-impl From<rustix::io::Errno> for StartError {
-    fn from(errno: rustix::io::Errno) -> Self {
+impl From<Errno> for StartError {
+    fn from(errno: Errno) -> Self {
         Self::System(errno.into())
     }
 }
 
-pub fn assemble(options: &FabricOptions) -> Result<(SharedPorts, Drivers), StartError> {
+pub fn assemble(
+    options: &FabricOptions,
+    journal: &Rc<Journal>,
+) -> Result<(SharedPorts, Drivers), StartError> {
     let mut drivers = Drivers::default();
     let ports: SharedPorts = match options.link.unwrap_or(LinkKind::Roce) {
         LinkKind::Roce => Rc::new(RefCell::new(Roce::new(options)?)),
@@ -34,8 +40,23 @@ pub fn assemble(options: &FabricOptions) -> Result<(SharedPorts, Drivers), Start
             subnet
         }
     };
-    drivers.rdma_cm = Some(Box::new(RdmaCm::new(ports.clone())));
+    drivers.rdma_cm = Some(Box::new(RdmaCm::new(ports.clone(), journal.clone())));
     Ok((ports, drivers))
+}
+
+pub fn open_journal(options: &FabricOptions) -> Result<Journal, StartError> {
+    let link = options.link.unwrap_or(LinkKind::Roce);
+    let capture = options.capture.as_ref().map(|path| {
+        Capture::create(path, link).map_err(|errno| {
+            let cause = match errno {
+                Errno::SPIPE | Errno::NXIO => "it is not a plain file".into(),
+                Errno::AGAIN => "another fabric is writing it".into(),
+                errno => errno.to_string(),
+            };
+            StartError::Options(format!("cannot capture to {}: {cause}", path.display()))
+        })
+    });
+    Ok(Journal::new(link, capture.transpose()?))
 }
 
 /// The first option in `wanted` that a fabric started with `running` does not meet.
@@ -48,6 +69,9 @@ pub fn contradiction(running: &FabricOptions, wanted: &FabricOptions) -> Option<
         ("--netdev", differs(&running.netdev, &wanted.netdev)),
         ("--topology", differs(&running.topology, &wanted.topology)),
         ("--lid", differs(&running.lid, &wanted.lid)),
+        ("--capture", differs(&running.capture, &wanted.capture)),
+        ("--fault", differs(&running.faults, &wanted.faults)),
+        ("--seed", differs(&running.seed, &wanted.seed)),
     ]
     .into_iter()
     .find_map(|(option, differs)| differs.then_some(option))

@@ -1,13 +1,16 @@
 //! The event loop, and what keeps a fabric alive.
 
-use crate::assembly::{StartError, assemble, with_defaults};
+use crate::assembly::{StartError, assemble, open_journal, with_defaults};
+use crate::faults::Faults;
 use crate::files::{Context, Drivers, Files};
+use crate::journal::Journal;
 use crate::members::Members;
 use crate::network::Network;
 use crate::poller::{Poller, Ready, Serial, Source};
 use crate::ports::SharedPorts;
 use crate::status::RecentErrors;
 use crate::sysfs::Trees;
+use crate::traffic::Totals;
 use host::control::{Connection, Listener};
 use host::files::FileId;
 use host::protocol::{FabricOptions, LinkKind, MemberId, NodeId};
@@ -15,6 +18,7 @@ use rustc_hash::FxHashMap;
 use rustix::fd::OwnedFd;
 use rustix::io::Errno;
 use std::path::Path;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 use wire::Counter;
 
@@ -49,6 +53,8 @@ pub struct Daemon {
     pub(crate) files: Files,
     pub(crate) network: Option<Network>,
     pub(crate) errors: RecentErrors,
+    pub(crate) faults: Faults,
+    pub(crate) journal: Rc<Journal>,
     listener: Listener,
     pub(crate) clients: FxHashMap<Serial, Client>,
     processes: FxHashMap<Serial, OwnedFd>,
@@ -70,22 +76,27 @@ impl Daemon {
         if options.netdev.is_some() && options.link != Some(LinkKind::Roce) {
             return Err(StartError::Options("--netdev needs --link roce".into()));
         }
-        let (ports, drivers) = assemble(&options)?;
+        let journal = Rc::new(open_journal(&options)?);
+        let (ports, drivers) = assemble(&options, &journal)?;
         let poller = Poller::new()?;
         poller.watch_input(&listener, Source::Listener)?;
         if let Some(descriptor) = ports.borrow().descriptor() {
             poller.watch_input(descriptor, Source::Ports)?;
         }
         let interface = ports.borrow().network_interface().zip(options.netdev.as_deref());
-        let network = interface.map(|(index, name)| Network::open(index, name)).transpose()?;
+        let network = interface
+            .map(|(index, name)| Network::open(index, name, journal.clone()))
+            .transpose()?;
         if let Some(network) = &network {
             poller.watch_input(network, Source::Network)?;
         }
-        Ok(Self {
+        let mut daemon = Self {
             trees: Trees::new(parent)?,
             ports,
             drivers,
-            members: Members::new()?,
+            members: Members::new(Totals::new(journal.clone()))?,
+            faults: Faults::new(options.seed, journal.capture.is_some()),
+            journal,
             files: Files::default(),
             network,
             errors: RecentErrors::default(),
@@ -97,7 +108,11 @@ impl Daemon {
             lifetime: Lifetime::New,
             last_serial: 0,
             accept_resumes: None,
-        })
+        };
+        for spec in daemon.options.faults.clone().unwrap_or_default() {
+            daemon.add_initial_fault(&spec).map_err(StartError::Options)?;
+        }
+        Ok(daemon)
     }
 
     /// Serves until the fabric is unused or taken down.
@@ -207,7 +222,7 @@ impl Daemon {
         };
         let Some(device) = self.ports.borrow().describe(NodeId(0)) else { return };
         let mut cx = Context { now: Instant::now(), files: &mut self.files };
-        for datagram in network.receive(device.ports[0].mtu, &mut self.members.totals) {
+        for datagram in network.receive(&device.ports[0], &mut self.members.totals) {
             if !driver.take_inbound(&mut cx, &datagram) {
                 self.members.totals.add_count(NodeId(0), Counter::Malformed, 1);
             }

@@ -2,7 +2,9 @@
 
 mod assembly;
 mod daemon;
-pub mod files;
+mod faults;
+mod files;
+mod journal;
 mod members;
 mod network;
 mod outbox;

@@ -6,6 +6,7 @@ use crate::ports::{PortEvent, Ports};
 use crate::requests::Refusal;
 use crate::traffic::{Account, PortTraffic, Totals};
 use host::control::Connection;
+use host::faults::Orders;
 use host::protocol::{LinkOffer, MemberId, NodeId, Notice, QpBlock, Reach, Route};
 use host::shared::{BlockOwner, FabricPage, Segment, empty_memfd};
 use rustc_hash::FxHashMap;
@@ -49,7 +50,7 @@ pub struct Members {
 }
 
 impl Members {
-    pub fn new() -> rustix::io::Result<Self> {
+    pub fn new(totals: Totals) -> rustix::io::Result<Self> {
         let (page, memfd) = Segment::create("softhca-fabric")?;
         Ok(Self {
             page,
@@ -57,7 +58,7 @@ impl Members {
             members: BTreeMap::new(),
             last_id: 0,
             next_block: 0,
-            totals: Totals::default(),
+            totals,
         })
     }
 
@@ -199,6 +200,16 @@ impl Members {
             {
                 member.notices.post(Notice::Port { port, change }, Vec::new());
             }
+        }
+    }
+
+    pub fn node_of(&self, id: MemberId) -> Option<NodeId> {
+        self.members.get(&id).map(|member| member.node)
+    }
+
+    pub fn give_orders(&mut self, orders_for: impl Fn(MemberId) -> Orders) {
+        for (&id, member) in &mut self.members {
+            member.notices.post(Notice::Orders(orders_for(id)), Vec::new());
         }
     }
 

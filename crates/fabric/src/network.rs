@@ -1,21 +1,22 @@
 //! A fabric's place on a real network: the shared UDP port, multicast groups, and QP1.
 
 use crate::assembly::StartError;
-use crate::traffic::{Totals, Volume};
-use host::protocol::{MemberId, NodeId, QpBlock};
+use crate::journal::{Ends, Journal, envelope_of, source_port_of};
+use crate::traffic::Totals;
+use host::protocol::{MemberId, NodeId, PortDescription, PortState, QpBlock};
 use host::udp::{Receiver, SharedPort, Transmitter, join_group};
 use management::cm::{Datagram, Path};
 use rustc_hash::FxHashMap;
 use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::io::{Errno, Result};
-use wire::mad::MAD_SIZE;
+use std::rc::Rc;
+use wire::capture::Framing;
 use wire::packet::{Header, Service};
-use wire::roce::{self, Envelope, UDP_PORT};
-use wire::{Counter, Gid, Mtu, PKey, Psn, QKey, Qpn};
+use wire::roce::{Envelope, UDP_PORT};
+use wire::{Counter, Gid, PKey, QKey, Qpn};
 
 const NODE: NodeId = NodeId(0);
-const PORT: u8 = 1;
-const ONE_MAD: Volume = Volume { packets: 1, bytes: MAD_SIZE as u64 };
+const PORT: Option<(NodeId, u8)> = Some((NODE, 1));
 
 pub struct Network {
     interface: u32,
@@ -25,12 +26,16 @@ pub struct Network {
     groups: FxHashMap<Gid, OwnedFd>,
     receiver: Receiver,
     transmitter: Transmitter,
-    next_psn: Psn,
+    journal: Rc<Journal>,
     overflows: u64,
 }
 
 impl Network {
-    pub fn open(interface: u32, name: &str) -> std::result::Result<Self, StartError> {
+    pub fn open(
+        interface: u32,
+        name: &str,
+        journal: Rc<Journal>,
+    ) -> std::result::Result<Self, StartError> {
         let port = SharedPort::open(interface).map_err(|errno| {
             let cause = match errno {
                 Errno::ADDRINUSE => {
@@ -43,12 +48,12 @@ impl Network {
         })?;
         Ok(Self {
             interface,
-            receiver: Receiver::new(port.remainder().try_clone_to_owned()?),
+            receiver: Receiver::new(port.remainder().try_clone_to_owned()?.into()),
             port,
             slots: FxHashMap::default(),
             groups: FxHashMap::default(),
             transmitter: Transmitter::new(interface),
-            next_psn: Psn::default(),
+            journal,
             overflows: 0,
         })
     }
@@ -94,46 +99,45 @@ impl Network {
     }
 
     pub fn send(&mut self, Datagram { path, mad }: &Datagram, totals: &mut Totals) {
-        let qp = Qpn::GENERAL_SERVICES;
-        let Ok(port) = self.transmitter.source_port(roce::source_port(path.flow_label, qp, qp))
-        else {
+        let Ok(port) = self.transmitter.source_port(source_port_of(path)) else {
             return totals.add_count(NODE, Counter::SendFailure, 1);
         };
-        let envelope = Envelope {
-            source: path.sgid,
-            destination: path.dgid,
-            source_port: port.number(),
-            traffic_class: path.traffic_class,
-            hop_limit: path.hop_limit,
-            flow_label: path.flow_label,
-        };
-        let packet = mad_packet(path.pkey, self.next_psn, mad);
-        self.next_psn = self.next_psn.plus(1);
-        self.transmitter
-            .push((&port, &envelope), qp, packet.len(), |room| room.copy_from_slice(&packet));
+        let envelope = envelope_of(path, port.number());
+        let header = self.journal.header(Qpn::GENERAL_SERVICES, path.pkey);
+        self.journal.count(Ends { from: PORT, to: None }, mad);
+        self.journal.record(&Framing::Roce(envelope), &header, mad);
+        let packet = header.around(mad);
+        self.transmitter.push((&port, &envelope), header.destination, packet.len(), |room| {
+            room.copy_from_slice(&packet)
+        });
         self.transmitter.flush();
-        match self.transmitter.take_failures() {
-            Some((failures, ..)) => totals.add_count(NODE, Counter::SendFailure, failures),
-            None => totals.add_traffic(NODE, PORT, ONE_MAD, Volume::default()),
+        if let Some((failures, ..)) = self.transmitter.take_failures() {
+            totals.add_count(NODE, Counter::SendFailure, failures);
         }
     }
 
     /// The MADs that have come for QP1. Everything else is counted and dropped.
-    pub fn receive(&mut self, mtu: Mtu, totals: &mut Totals) -> Vec<Datagram> {
+    pub fn receive(&mut self, port: &PortDescription, totals: &mut Totals) -> Vec<Datagram> {
         let mut datagrams = Vec::new();
-        // Every socket gets a copy of a multicast.
-        for bundle in
-            self.receiver.receive().filter(|bundle| !bundle.envelope.destination.is_multicast())
-        {
-            for packet in bundle.bytes.chunks(bundle.segment) {
-                match open_mad(&bundle.envelope, packet, mtu) {
-                    Ok(datagram) => {
-                        totals.add_traffic(NODE, PORT, Volume::default(), ONE_MAD);
-                        datagrams.push(datagram);
-                    }
+        self.receiver.fill();
+        while let Some((envelope, packet)) = self.receiver.front() {
+            // Every socket gets a copy of a multicast.
+            if !envelope.destination.is_multicast() {
+                let parsed = envelope.parse(0, packet);
+                if let Some(capture) = &self.journal.capture {
+                    let identification = parsed.as_ref().map_or(0, |parsed| parsed.0);
+                    let _ = capture.record_datagram(envelope, identification, packet);
+                }
+                let opened = parsed.and_then(|(_, header, payload)| {
+                    self.journal.count(Ends { from: None, to: PORT }, &packet[payload.clone()]);
+                    open_mad(envelope, &header, &packet[payload], port)
+                });
+                match opened {
+                    Ok(datagram) => datagrams.push(datagram),
                     Err(counter) => totals.add_count(NODE, counter, 1),
                 }
             }
+            self.receiver.advance();
         }
         datagrams
     }
@@ -145,31 +149,14 @@ impl AsFd for Network {
     }
 }
 
-/// A datagram from QP1 to QP1, up to its ICRC.
-fn mad_packet(pkey: PKey, psn: Psn, mad: &[u8]) -> Vec<u8> {
-    let header = Header {
-        service: Service::Ud,
-        first: true,
-        last: true,
-        pkey,
-        destination: Qpn::GENERAL_SERVICES,
-        psn,
-        qkey: QKey::GENERAL_SERVICES,
-        source: Qpn::GENERAL_SERVICES,
-        ..Header::default()
-    };
-    let mut headers = [0; Header::MAX_LENGTH];
-    let length = header.emit(&mut headers);
-    [&headers[..length], mad].concat()
-}
-
 fn open_mad(
     envelope: &Envelope,
-    packet: &[u8],
-    mtu: Mtu,
+    header: &Header,
+    payload: &[u8],
+    port: &PortDescription,
 ) -> std::result::Result<Datagram, Counter> {
-    let (_, header, payload) = envelope.parse(0, packet)?;
     let checks = [
+        (port.state == PortState::Active, Counter::NoRoute),
         (header.destination == Qpn::GENERAL_SERVICES, Counter::UnknownQp),
         (header.service == Service::Ud, Counter::WrongService),
         (PKey::DEFAULT.admits(header.pkey), Counter::WrongPKey),
@@ -178,8 +165,8 @@ fn open_mad(
     if let Some((_, counter)) = checks.into_iter().find(|(passed, _)| !passed) {
         return Err(counter);
     }
-    let mad = packet[payload].try_into().map_err(|_| Counter::Malformed)?;
-    let path = Path::routed(envelope.source, envelope.destination, mtu);
+    let mad = payload.try_into().map_err(|_| Counter::Malformed)?;
+    let path = Path::routed(envelope.source, envelope.destination, port.mtu);
     let Envelope { traffic_class, flow_label, .. } = *envelope;
     Ok(Datagram { path: Path { traffic_class, flow_label, ..path }, mad })
 }

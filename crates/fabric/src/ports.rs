@@ -51,6 +51,9 @@ pub trait Ports {
     /// is reported before a management file is operated.
     fn carry(&mut self, _node: NodeId, _address: &Address, _sent: Volume, _returned: Volume) {}
 
+    /// Pulls or plugs the cable at a port of the named node, or of the default host.
+    fn set_link(&mut self, node: Option<&str>, port: u8, up: bool) -> Result<(), String>;
+
     /// The index of the interface through which [`Reach::Network`](host::protocol::Reach) goes.
     fn network_interface(&self) -> Option<u32> {
         None

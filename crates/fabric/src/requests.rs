@@ -9,7 +9,7 @@ use crate::status::program_behind;
 use host::files::{DeviceFile, FileId, Operation};
 use host::protocol::{DeviceDescription, FabricOptions, MemberId, NodeId, Reply, Request};
 use rustix::fd::{AsFd, OwnedFd};
-use rustix::io::Errno;
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use std::rc::Rc;
 use std::time::Instant;
 
@@ -69,6 +69,22 @@ impl Daemon {
                 let block = self.members.take_block(member)?;
                 self.align_network()?;
                 plain(Reply::QpBlock(block))
+            }
+            Request::TakeOrders => {
+                let member = self.member(serial)?;
+                let orders =
+                    self.faults.standing_orders(self.members.node_of(member).unwrap_or_default());
+                let file = self
+                    .journal
+                    .capture
+                    .as_ref()
+                    .map(|file| fcntl_dupfd_cloexec(file, 0))
+                    .transpose()?;
+                Ok((Reply::Orders(orders), file.map(Rc::new).into_iter().collect()))
+            }
+            Request::Fault { spec, node, pid } => {
+                self.inject(spec, node.as_deref(), pid)?;
+                plain(Reply::Done)
             }
             Request::OpenNetwork => self.open_network(serial),
             Request::Link { peer } => {

@@ -31,6 +31,8 @@ pub struct Roce {
     watcher: Watcher,
     /// The interface that `--netdev` names, as it was last seen.
     netdev: Option<Interface>,
+    /// A fault has taken the port down.
+    unplugged: bool,
     guid: Guid,
     port: PortDescription,
     changes: Option<Vec<PortEvent>>,
@@ -67,7 +69,7 @@ impl Roce {
             pkeys: vec![PKey::DEFAULT],
             gids: Vec::new(),
         };
-        let mut roce = Self { watcher, netdev, guid, port, changes: None };
+        let mut roce = Self { watcher, netdev, unplugged: false, guid, port, changes: None };
         roce.follow(&interfaces);
         Ok(roce)
     }
@@ -75,15 +77,35 @@ impl Roce {
     /// Makes the port reflect the interfaces in use.
     fn follow(&mut self, interfaces: &[Interface]) {
         update_table(&mut self.port.gids, &gids_of(self.guid, interfaces, self.netdev.is_some()));
+        let mut is_up = !self.unplugged;
         if let Some(netdev) = &mut self.netdev {
             let found = interfaces.iter().find(|interface| interface.index == netdev.index);
             *netdev = found.cloned().unwrap_or(Interface { running: false, ..netdev.clone() });
             let mtu = netdev.mtu().ok().and_then(mtu_within);
             self.port.mtu = mtu.unwrap_or(Mtu::B256);
-            (self.port.state, self.port.physical_state) = match netdev.running && mtu.is_some() {
-                true => (PortState::Active, LINK_UP),
-                false => (PortState::Down, DISABLED),
-            };
+            is_up &= netdev.running && mtu.is_some();
+        }
+        (self.port.state, self.port.physical_state) =
+            if is_up { (PortState::Active, LINK_UP) } else { (PortState::Down, DISABLED) };
+    }
+
+    /// Looks at the interfaces again, and notes what has changed.
+    fn survey(&mut self) {
+        let Ok(interfaces) = interfaces::list() else { return };
+        let before = (self.port.clone(), self.netdev.clone());
+        self.follow(&in_use(interfaces, self.netdev.as_ref()));
+        if (&self.port, &self.netdev) != (&before.0, &before.1) {
+            let is_active = self.port.state == PortState::Active;
+            let changes = [
+                (self.port.gids != before.0.gids, PortChange::Gids),
+                (
+                    self.port.state != before.0.state,
+                    if is_active { PortChange::Active } else { PortChange::Down },
+                ),
+            ];
+            let events = changes.into_iter().filter(|(happened, _)| *happened);
+            let events = events.map(|(_, change)| PortEvent { node: NODE, port: PORT, change });
+            self.changes.get_or_insert_default().extend(events);
         }
     }
 
@@ -162,22 +184,18 @@ impl Ports for Roce {
 
     fn refresh(&mut self) {
         self.watcher.drain();
-        let Ok(interfaces) = interfaces::list() else { return };
-        let before = (self.port.clone(), self.netdev.clone());
-        self.follow(&in_use(interfaces, self.netdev.as_ref()));
-        if (&self.port, &self.netdev) != (&before.0, &before.1) {
-            let is_active = self.port.state == PortState::Active;
-            let changes = [
-                (self.port.gids != before.0.gids, PortChange::Gids),
-                (
-                    self.port.state != before.0.state,
-                    if is_active { PortChange::Active } else { PortChange::Down },
-                ),
-            ];
-            let events = changes.into_iter().filter(|(happened, _)| *happened);
-            let events = events.map(|(_, change)| PortEvent { node: NODE, port: PORT, change });
-            self.changes.get_or_insert_default().extend(events);
+        self.survey();
+    }
+
+    fn set_link(&mut self, node: Option<&str>, port: u8, up: bool) -> Result<(), String> {
+        if node.is_some() || port != PORT {
+            return Err(
+                "a RoCE fabric has one port and no topology: use port=down or port=up".into()
+            );
         }
+        self.unplugged = !up;
+        self.survey();
+        Ok(())
     }
 }
 

@@ -1,10 +1,12 @@
 //! Sums what members count in their ledgers, so that it outlives them.
 
+use crate::journal::Journal;
 use crate::ports::Ports;
 use host::protocol::{NodeId, Reach};
 use host::shared::{Counter, Ledger, Segment};
 use rustc_hash::FxHashMap;
 use std::ops::{AddAssign, Sub};
+use std::rc::Rc;
 use wire::{Address, GlobalRoute};
 
 /// An amount of traffic. Bytes are payload only.
@@ -41,22 +43,31 @@ pub struct PortTraffic {
 type Counts = [u64; Counter::ALL.len()];
 
 /// Everything counted since the fabric started, up to each account's last settlement.
-#[derive(Default)]
 pub struct Totals {
+    journal: Rc<Journal>,
     ports: FxHashMap<(NodeId, u8), PortTraffic>,
     counts: FxHashMap<NodeId, Counts>,
 }
 
 impl Totals {
+    pub fn new(journal: Rc<Journal>) -> Self {
+        Self { journal, ports: FxHashMap::default(), counts: FxHashMap::default() }
+    }
+
     pub fn port(&self, node: NodeId, port: u8) -> PortTraffic {
-        self.ports.get(&(node, port)).copied().unwrap_or_default()
+        let mut traffic = self.journal.traffic(node, port);
+        if let Some(data) = self.ports.get(&(node, port)) {
+            traffic.sent += data.sent;
+            traffic.received += data.received;
+        }
+        traffic
     }
 
     pub fn count(&self, node: NodeId, counter: Counter) -> u64 {
         self.counts.get(&node).map_or(0, |counts| counts[counter as usize])
     }
 
-    pub fn add_traffic(&mut self, node: NodeId, port: u8, sent: Volume, received: Volume) {
+    fn add_traffic(&mut self, node: NodeId, port: u8, sent: Volume, received: Volume) {
         let traffic = self.ports.entry((node, port)).or_default();
         traffic.sent += sent;
         traffic.received += received;

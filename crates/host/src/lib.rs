@@ -1,9 +1,11 @@
 //! What softhca needs from the operating system. The home of `unsafe`, with `preload`.
 
+pub mod capture;
 pub mod control;
 pub mod device;
 pub mod doorbell;
 pub mod environment;
+pub mod faults;
 pub mod files;
 pub mod interfaces;
 pub mod memory;

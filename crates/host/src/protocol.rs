@@ -3,6 +3,7 @@
 //! An adapter sends a [`Request`] and waits for its [`Reply`]. [`Notice`]s come unasked on a
 //! second socket. The daemon never waits for a program.
 
+use crate::faults::{Orders, Spec};
 use crate::files::{DeviceFile, FileId, Operation, Outcome};
 pub mod status;
 
@@ -46,6 +47,8 @@ pub enum Request {
     Join { node: NodeId },
     /// Answered by [`Reply::Network`], or by [`Reply::Done`] if the fabric has no network.
     OpenNetwork,
+    /// Answered by [`Reply::Orders`]. Later ones come as notices.
+    TakeOrders,
     /// Answered by [`Reply::QpBlock`], once the block shows in the fabric's page.
     TakeQpBlock,
     /// Answered by [`Reply::Link`]. The first request for a pair also sends `peer` a
@@ -77,6 +80,8 @@ pub enum Request {
     Inspect { member: MemberId },
     /// Keeps the cause of a failure for `softhca status`. Answered by [`Reply::Done`].
     Report { cause: String },
+    /// Injects a fault, perhaps only on one host or in one process. Answered by [`Reply::Done`].
+    Fault { spec: Spec, node: Option<String>, pid: Option<u32> },
     /// Keeps the fabric alive until [`Request::Down`]. Answered by [`Reply::Done`].
     Up,
     /// Ends the fabric. The connection closes once nothing of it is left.
@@ -99,6 +104,8 @@ pub enum Reply {
     Network {
         interface: u32,
     },
+    /// Carries the capture file, if there is one.
+    Orders(Orders),
     QpBlock(QpBlock),
     Link(LinkOffer),
     Route(Route),
@@ -122,6 +129,9 @@ pub struct FabricOptions {
     pub netdev: Option<String>,
     pub topology: Option<PathBuf>,
     pub lid: Option<Lid>,
+    pub capture: Option<PathBuf>,
+    pub faults: Option<Vec<Spec>>,
+    pub seed: Option<u64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -129,6 +139,7 @@ pub enum Notice {
     Link(LinkOffer),
     /// A member that this one has a link to has gone.
     Departed(MemberId),
+    Orders(Orders),
     /// Carries a socket, on which the member is to send its [`status::Objects`] without waiting.
     Inspect,
     /// Sent to every member on the port's node, after the epoch has changed.

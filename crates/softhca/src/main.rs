@@ -2,6 +2,7 @@
 
 mod daemon;
 mod doctor;
+mod fault;
 mod installation;
 mod lifecycle;
 mod loadable;
@@ -34,6 +35,8 @@ enum Command {
     Status(status::Options),
     /// Watch a fabric live
     Top(status::TopOptions),
+    /// Break things on a live fabric
+    Fault(fault::Options),
     /// Check this host for anything that would block or slow softhca
     Doctor,
     /// Print a script that completes softhca's arguments in a shell
@@ -54,6 +57,7 @@ fn main() -> ExitCode {
         Command::Down(name) => lifecycle::down(&name),
         Command::Status(options) => status::show(&options),
         Command::Top(options) => status::top(&options),
+        Command::Fault(options) => fault::run(options),
         Command::Doctor => doctor::run(),
         Command::Completions { shell } => manual::completions(shell, Arguments::command()),
         Command::Man => manual::man_page(Arguments::command()),

@@ -50,6 +50,16 @@ softhca down --fabric lab",
 softhca status --json | jq '.nodes[0].ports[0].traffic.sent_bytes'",
     ),
     (
+        "fault",
+        "# A lossy link, then a clean one
+softhca fault drop=2% delay=1ms
+softhca fault clear
+# Pull the cable for a second
+softhca fault port=down; sleep 1; softhca fault port=up
+# One process's device dies
+softhca fault --pid 4242 fatal",
+    ),
+    (
         "completions",
         "# For this shell
 source <(softhca completions bash)",

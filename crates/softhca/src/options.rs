@@ -3,6 +3,7 @@
 use crate::installation::VERSION;
 use anyhow::Context;
 use clap::{Args, ValueEnum};
+use host::faults::{Spec, number};
 use host::protocol::{FabricOptions, LinkKind};
 use std::fmt;
 use std::path::PathBuf;
@@ -66,8 +67,17 @@ pub struct FabricArguments {
     #[arg(long, value_name = "FILE")]
     topology: Option<PathBuf>,
     /// The first LID to give out
-    #[arg(long, value_name = "N", value_parser = parse_lid)]
-    lid: Option<Lid>,
+    #[arg(long, value_name = "N", value_parser = number::<u32>)]
+    lid: Option<u32>,
+    /// Write every packet of the fabric to a pcapng file
+    #[arg(long, value_name = "FILE")]
+    capture: Option<PathBuf>,
+    /// Make something go wrong, such as drop=2%; `softhca fault --help` has the forms
+    #[arg(long = "fault", value_name = "SPEC")]
+    faults: Vec<Spec>,
+    /// Make chance repeat itself
+    #[arg(long, value_name = "N", value_parser = number::<u64>)]
+    seed: Option<u64>,
 }
 
 impl FabricArguments {
@@ -83,12 +93,10 @@ impl FabricArguments {
             }),
             netdev: self.netdev.clone(),
             topology: topology.transpose()?,
-            lid: self.lid,
+            lid: self.lid.map(Lid),
+            capture: self.capture.as_ref().map(std::path::absolute).transpose()?,
+            faults: Some(self.faults.clone()).filter(|faults| !faults.is_empty()),
+            seed: self.seed,
         })
     }
-}
-
-fn parse_lid(text: &str) -> Result<Lid, std::num::ParseIntError> {
-    let hexadecimal = text.strip_prefix("0x").or(text.strip_prefix("0X"));
-    hexadecimal.map_or_else(|| text.parse(), |digits| u32::from_str_radix(digits, 16)).map(Lid)
 }

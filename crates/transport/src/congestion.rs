@@ -71,9 +71,9 @@ impl CongestionWindow {
         self.probe_delay
     }
 
-    pub fn launch(&mut self, packets: u32, now: Duration) {
+    pub fn launch(&mut self, packets: u32, now: impl FnOnce() -> Duration) {
         self.launched += u64::from(packets);
-        self.timed.get_or_insert((self.launched, now));
+        self.timed.get_or_insert_with(|| (self.launched, now()));
     }
 
     /// A queue pair has `packets` fewer in flight, for the reasons in `feedback` or any other.
@@ -125,7 +125,7 @@ mod tests {
 
     fn round_trip(window: &mut CongestionWindow) {
         let packets = window.room();
-        window.launch(packets, Duration::ZERO);
+        window.launch(packets, || Duration::ZERO);
         window.land(
             packets,
             Feedback { acknowledged: packets, ..Feedback::default() },
@@ -140,7 +140,7 @@ mod tests {
         assert_eq!(window.room(), 64);
         round_trip(&mut window);
         assert_eq!(window.room(), 100);
-        window.launch(100, Duration::ZERO);
+        window.launch(100, || Duration::ZERO);
         for _ in 0..4 {
             window.land(25, Feedback { lost: true, ..Feedback::default() }, Duration::ZERO);
         }

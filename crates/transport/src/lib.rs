@@ -32,7 +32,7 @@ mod work;
 pub mod limits;
 
 pub use attributes::{AttributeMask, Attributes, Capacities, QpKind, QpState};
-pub use completion::{Completion, CompletionKind, Origin, Slot, Status};
+pub use completion::{Completion, CompletionKind, Origin, Slot};
 pub use congestion::{CongestionWindow, Feedback};
 pub use error::{Error, ErrorKind, Failure};
 pub use memory::{Access, Denial, Pd, Region, RegionKind, Sge, Spans};
@@ -43,4 +43,5 @@ pub use surroundings::{
 };
 pub use timer::Patience;
 pub use wire::Span;
+pub use wire::Status;
 pub use work::{Action, Bind, Datagram, Path, SendFlags, SendRequest, Target};

@@ -34,5 +34,6 @@ counters! {
     BadIcrc = "drop_bad_icrc",
     SocketOverflow = "drop_socket_overflow",
     SendFailure = "drop_send_failure",
+    Injected = "drop_injected",
     NoRoute = "drop_no_route",
 }

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod address;
+pub mod capture;
 pub mod cm;
 mod counter;
 pub mod grh;
@@ -13,9 +14,11 @@ pub mod packet;
 mod port;
 pub mod roce;
 mod span;
+mod status;
 
 pub use address::{Address, Gid, GlobalRoute, Guid, Lid, PKey};
 pub use counter::Counter;
 pub use numbers::{Key, Mtu, Psn, QKey, Qpn};
 pub use port::{LinkKind, NodeId, PortChange, PortState};
 pub use span::Span;
+pub use status::Status;

@@ -388,6 +388,14 @@ impl Header {
         self.service as u8 | CODES[shape_index(self.operation, self.first, self.last, extra)]
     }
 
+    /// The whole packet up to its ICRC, with the padding that `payload` needs.
+    pub fn around(&self, payload: &[u8]) -> Vec<u8> {
+        let padding = payload.len().next_multiple_of(4) - payload.len();
+        let mut headers = [0; Self::MAX_LENGTH];
+        let length = Self { padding: padding as u8, ..*self }.emit(&mut headers);
+        [&headers[..length], payload, &[0; 3][..padding]].concat()
+    }
+
     /// The headers of packet `index` when a payload of many MTUs is cut into `count` packets.
     #[inline]
     #[must_use]

@@ -45,7 +45,7 @@ pub struct Envelope {
 
 impl Envelope {
     pub fn is_ipv4(&self) -> bool {
-        self.destination.to_ip().is_ipv4()
+        self.source.to_ip().is_ipv4() && self.destination.to_ip().is_ipv4()
     }
 
     /// The network header of a packet that is `length` bytes long, from its BTH to its ICRC.
@@ -136,7 +136,7 @@ impl Envelope {
 
     /// With no checksum.
     #[inline]
-    fn udp_header(&self, udp_length: u16) -> [u8; UDP_LENGTH] {
+    pub(crate) fn udp_header(&self, udp_length: u16) -> [u8; UDP_LENGTH] {
         let [source, destination, length] = [self.source_port, UDP_PORT, udp_length].map(u64::from);
         (source << 48 | destination << 32 | length << 16).to_be_bytes()
     }

@@ -6,7 +6,7 @@ use crate::device::State;
 use host::protocol::MemberId;
 use host::shared::ring::Frame;
 use std::time::Duration;
-use transport::{Arrival, Origin, QpKind, Receives};
+use transport::{Arrival, Origin, Receives};
 use wire::packet::{Header, Operation, Service};
 use wire::{Counter, Qpn};
 
@@ -15,7 +15,7 @@ const BATCH: u32 = 64;
 /// After a frame this long, its room is given back at once, so that the sender keeps copying.
 const LONG_FRAME: usize = 8192;
 /// A program with this many receives completed and unpolled is behind, not out of buffers.
-const BEHIND: u32 = 8;
+pub const BEHIND: u32 = 8;
 /// How long such a program may keep unreliable messages waiting before they are dropped.
 const GRACE: Duration = Duration::from_millis(100);
 
@@ -121,34 +121,38 @@ impl State {
         true
     }
 
-    /// Hardware drops an unreliable message that finds no receive. But a program there is not
-    /// descheduled in favour of its own adapter, so one that is merely behind gets a moment.
-    fn should_hold(&mut self, link: LinkId, header: &Header) -> bool {
-        let Some(qp) = self.qps.get(header.destination) else { return false };
+    /// If a packet needs a receive: how many are posted in its queue, and how many are unpolled.
+    #[inline]
+    pub fn receives_for(&mut self, header: &Header) -> Option<(u32, u32)> {
         let needs_receive = match header.operation {
             Operation::Send => header.first,
             _ => header.extra != wire::packet::Extra::None,
         };
+        let qp = needs_receive.then(|| self.qps.get(header.destination))??;
         let queue = match qp.core.config().receives {
-            _ if !needs_receive || !matches!(qp.core.config().kind, QpKind::Uc | QpKind::Ud) => {
-                return false;
-            }
+            _ if !qp.core.state().receives() => return None,
             Receives::Shared(srq, _) => &self.resources.srqs[srq.0 as usize].receives,
             _ => qp.core.receive_queue(),
         };
+        Some((queue.posted(), queue.unpolled()))
+    }
+
+    /// Hardware drops an unreliable message that finds no receive. But a program there is not
+    /// descheduled in favour of its own adapter, so one that is merely behind gets a moment.
+    fn should_hold(&mut self, link: LinkId, header: &Header) -> bool {
+        let Some((posted, unpolled)) = self.receives_for(header) else { return false };
         let held_since = &mut self.paths.links[link].held_since;
-        if queue.posted() > 0 {
+        if posted > 0 {
             // The stream goes on, so the next wait starts afresh.
             *held_since = held_since.map(|_| Duration::MAX);
             return false;
         }
-        if held_since.is_none() && queue.unpolled() < BEHIND {
+        if held_since.is_none() && unpolled < BEHIND {
             return false;
         }
         let now = host::thread::now();
         let since = *held_since.insert(held_since.map_or(now, |since| since.min(now)));
-        let hold =
-            now < since + GRACE && qp.core.state().receives() && self.paths.links[link].is_alive();
+        let hold = now < since + GRACE && self.paths.links[link].is_alive();
         if hold {
             self.agenda.stir(self.home);
         }

@@ -4,7 +4,7 @@
 //! [`shortcut`]: its initiator checks the peer's [`summary`] and keys, and copies by itself.
 
 pub mod frames;
-mod intake;
+pub mod intake;
 pub mod links;
 mod shortcut;
 pub mod summary;

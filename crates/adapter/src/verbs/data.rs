@@ -207,6 +207,10 @@ impl State {
         self.polling.vain_since_arming = 0;
         if self.home.board.attention() == Attention::Polled {
             self.home.board.set_attention(Attention::Asleep);
+            if self.paths.network.is_some() {
+                // Other hosts cannot ring, so the engine must start listening to the socket.
+                self.home.doorbell.ring();
+            }
             self.catch_up();
         }
     }

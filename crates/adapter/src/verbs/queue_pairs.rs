@@ -87,6 +87,7 @@ impl Adapter {
         state.paths.publish(qp);
         // Linking now spares the first message the wait.
         state.paths.link_to_peer(qp);
+        state.paths.follow_route(qp)?;
         if mask.contains(AttributeMask::ACCESS_FLAGS) {
             state.paths.links.revoke();
         }
@@ -131,6 +132,8 @@ impl State {
         qp.core.modify(planned, &mut self.resources);
         if planned.state == QpState::Reset {
             (qp.path, qp.starving, qp.owes_ready) = (None, false, false);
+            // With no path, this only gives up the flow.
+            let _ = self.paths.follow_route(qp);
             let config = *qp.core.config();
             for cq in completion_queues(&self.resources, &config) {
                 if matches!(config.receives, Receives::Shared(..) | Receives::Domain(_)) {

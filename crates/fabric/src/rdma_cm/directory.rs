@@ -19,6 +19,10 @@ impl FabricDirectory {
         Self { ports, addresses: RefCell::default() }
     }
 
+    pub fn locate(&self, gid: Gid) -> Option<(NodeId, u8)> {
+        self.ports.borrow().locate(gid)
+    }
+
     /// Where a packet on `path` ends up, unless no port could send it.
     pub fn reach(&self, path: &Path) -> Option<Reach> {
         let (node, number) = self.ports.borrow().locate(path.sgid)?;

@@ -3,6 +3,7 @@
 mod directory;
 
 use crate::files::{Context, Driver, Files};
+use crate::journal::{Ends, Journal};
 use crate::ports::SharedPorts;
 use crate::status::program_with;
 use directory::FabricDirectory;
@@ -13,6 +14,7 @@ use management::cm::{ChannelId, Datagram, Manager, Response, Summary};
 use rustc_hash::FxHashMap;
 use rustix::io::{Errno, Result};
 use std::collections::VecDeque;
+use std::rc::Rc;
 use std::time::Instant;
 use wire::Qpn;
 
@@ -20,12 +22,13 @@ pub struct RdmaCm {
     manager: Manager,
     directory: FabricDirectory,
     outbound: VecDeque<Datagram>,
+    journal: Rc<Journal>,
 }
 
 impl RdmaCm {
-    pub fn new(ports: SharedPorts) -> Self {
+    pub fn new(ports: SharedPorts, journal: Rc<Journal>) -> Self {
         let manager = Manager::new(Instant::now(), fastrand::u64(..));
-        Self { manager, directory: FabricDirectory::new(ports), outbound: VecDeque::new() }
+        Self { manager, directory: FabricDirectory::new(ports), outbound: VecDeque::new(), journal }
     }
 
     /// Carries what the manager has sent, and wakes the programs that have events.
@@ -41,7 +44,12 @@ impl RdmaCm {
     /// A MAD obeys the fabric's routes as data does, and is lost where data would be.
     fn carry(&mut self, datagram: &Datagram) {
         match self.directory.reach(&datagram.path) {
-            Some(Reach::Port { .. }) => {
+            Some(Reach::Port { node, port }) => {
+                let ends = Ends {
+                    from: self.directory.locate(datagram.path.sgid),
+                    to: Some((node, port)),
+                };
+                self.journal.note_on_path(ends, &datagram.path, &datagram.mad);
                 self.manager
                     .receive(datagram, &self.directory)
                     .expect("our own MADs are well formed");

@@ -10,7 +10,7 @@ mod socket;
 mod source_ports;
 mod transmitter;
 
-pub use receiver::{Bundle, Receiver};
+pub use receiver::Receiver;
 pub use shared_port::{SharedPort, join_group};
 pub use source_ports::SourcePort;
 pub use transmitter::Transmitter;

@@ -112,11 +112,6 @@ impl Transmitter {
         train.packets += 1;
     }
 
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.trains.is_empty()
-    }
-
     /// Sends all that is queued. What the kernel refuses is lost, as on a wire.
     pub fn flush(&mut self) {
         let mut trains = std::mem::take(&mut self.trains);

@@ -131,7 +131,7 @@ impl Carrier for Outgoing<'_> {
     }
 
     fn launched(&mut self, packets: u32) {
-        self.window.launch(packets, self.now);
+        self.window.launch(packets, || self.now);
     }
 
     fn send(&mut self, packet: &Packet<'_>) -> bool {
