@@ -36,6 +36,7 @@ pub fn assemble(
         LinkKind::Roce => Rc::new(RefCell::new(Roce::new(options)?)),
         link => {
             let subnet = Rc::new(RefCell::new(subnet::build(options, link)?));
+            subnet.borrow_mut().observer = journal.observer();
             drivers.management = Some(Box::new(ManagementFiles::new(subnet.clone())));
             subnet
         }

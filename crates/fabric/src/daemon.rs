@@ -13,7 +13,7 @@ use crate::sysfs::Trees;
 use crate::traffic::Totals;
 use host::control::{Connection, Listener};
 use host::files::FileId;
-use host::protocol::{FabricOptions, LinkKind, MemberId, NodeId};
+use host::protocol::{FabricOptions, MemberId, NodeId};
 use rustc_hash::FxHashMap;
 use rustix::fd::OwnedFd;
 use rustix::io::Errno;
@@ -73,9 +73,6 @@ impl Daemon {
         parent: &Path,
     ) -> Result<Self, StartError> {
         let options = with_defaults(options);
-        if options.netdev.is_some() && options.link != Some(LinkKind::Roce) {
-            return Err(StartError::Options("--netdev needs --link roce".into()));
-        }
         let journal = Rc::new(open_journal(&options)?);
         let (ports, drivers) = assemble(&options, &journal)?;
         let poller = Poller::new()?;

@@ -4,8 +4,10 @@ use crate::traffic::{PortTraffic, Volume};
 use host::capture::Capture;
 use host::protocol::{LinkKind, NodeId};
 use management::cm::Path;
+use management::subnet::Observer;
 use rustc_hash::FxHashMap;
 use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 use wire::capture::Framing;
 use wire::link::LinkHeader;
 use wire::packet::{Header, Service};
@@ -66,27 +68,29 @@ impl Journal {
     /// Notes a connection manager's MAD that stays in the fabric.
     pub fn note_on_path(&self, ends: Ends, path: &Path, mad: &[u8]) {
         let qp = Qpn::GENERAL_SERVICES;
-        if self.link != LinkKind::Roce {
-            return self.note_switched(ends, (path.slid, path.dlid), qp, path.pkey, mad);
-        }
-        let envelope = envelope_of(path, source_port_of(path));
         self.count(ends, mad);
-        self.record(&Framing::Roce(envelope), &self.header(qp, path.pkey), mad);
+        if self.link == LinkKind::Roce {
+            let envelope = envelope_of(path, source_port_of(path));
+            self.record(&Framing::Roce(envelope), &self.header(qp, path.pkey), mad);
+        } else {
+            self.record_switched((path.slid, path.dlid), qp, path.pkey, mad);
+        }
     }
 
-    /// Notes a MAD on an InfiniBand or Omni-Path link.
-    pub fn note_switched(
-        &self,
-        ends: Ends,
-        (slid, dlid): (Lid, Lid),
-        qp: Qpn,
-        pkey: PKey,
-        mad: &[u8],
-    ) {
+    /// What records a subnet's own MADs, if there is a capture file.
+    pub fn observer(self: &Rc<Self>) -> Option<Observer> {
+        let journal = self.capture.is_some().then(|| self.clone())?;
+        Some(Box::new(move |path, pkey, mad| {
+            let is_smp = mad.header().class.is_subnet();
+            let qp = if is_smp { Qpn::SUBNET } else { Qpn::GENERAL_SERVICES };
+            journal.record_switched((path.slid, path.dlid), qp, pkey, &mad.bytes);
+        }))
+    }
+
+    fn record_switched(&self, (slid, dlid): (Lid, Lid), qp: Qpn, pkey: PKey, mad: &[u8]) {
         let lane = if qp == Qpn::SUBNET { MANAGEMENT_LANE } else { 0 };
         let header =
             LinkHeader { slid, dlid, lane, service_level: 0, pkey, global: false, following: 0 };
-        self.count(ends, mad);
         self.record(
             &Framing::Switched { link: self.link, header, grh: None },
             &self.header(qp, pkey),

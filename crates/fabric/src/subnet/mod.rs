@@ -115,6 +115,10 @@ impl Ports for Subnet {
         )
     }
 
+    fn set_link(&mut self, node: Option<&str>, port: u8, up: bool) -> Result<(), String> {
+        self.set_plugged(node, port, up)
+    }
+
     fn carry(&mut self, node: NodeId, address: &Address, sent: Volume, returned: Volume) {
         let traffic = |Volume { packets, bytes }| Traffic { packets, bytes };
         if let Some(from) = self.host_port(node, address.port) {

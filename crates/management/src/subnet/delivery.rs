@@ -105,6 +105,10 @@ impl Subnet {
         };
         let traffic = Traffic { packets: 1, bytes: length as u64 };
         self.count(&trace, traffic.with_headers(path.overhead() + DETH_SIZE), false);
+        let pkey = self.endpoint(from).pkeys.get(usize::from(mad.peer.pkey_index)).copied();
+        if let Some(observer) = &self.observer {
+            observer(&path, pkey.unwrap_or_default(), &mad);
+        }
         let Ok(to) = trace.end else { return Ok(()) };
         if route.is_none() && path.dlid != Lid::PERMISSIVE {
             if self.check_gids(&mut path, from, to).is_err() {
@@ -114,7 +118,6 @@ impl Subnet {
             path.gids = None;
         }
 
-        let pkey = self.endpoint(from).pkeys.get(usize::from(mad.peer.pkey_index)).copied();
         let is_local = route.map_or(to == from, |route| route.is_local());
         let pkey_index = if is_smp && is_local {
             if header.is_opa() && !self.admits_local_smp(to, path.slid, pkey) {

@@ -27,7 +27,9 @@ pub use paths::Path;
 use crate::topology::{NodeKind, PortId, Topology};
 use shortest_paths::ShortestPaths;
 use std::collections::VecDeque;
-use wire::{Gid, Guid, LinkKind, NodeId, PortChange};
+use wire::{Gid, Guid, LinkKind, NodeId, PKey, PortChange};
+
+pub type Observer = Box<dyn Fn(&Path, PKey, &Mad)>;
 
 pub struct Subnet {
     link: LinkKind,
@@ -39,6 +41,8 @@ pub struct Subnet {
     retraining: Vec<PortId>,
     changes: Option<Vec<(PortId, PortChange)>>,
     traps_sent: u64,
+    /// Sees every MAD that is sent, whether or not it arrives.
+    pub observer: Option<Observer>,
 }
 
 impl Subnet {
@@ -53,6 +57,7 @@ impl Subnet {
             retraining: Vec::new(),
             changes: None,
             traps_sent: 0,
+            observer: None,
         };
         for port in subnet.port_ids().collect::<Vec<_>>() {
             subnet.train(port);
