@@ -1,0 +1,153 @@
+"""What every row needs: running client and server, and comparing medians."""
+
+import os
+import shlex
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import IO
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+MICROSECONDS, MILLIONS_PER_SECOND, GIGABYTES_PER_SECOND = "µs", "M/s", "GB/s"
+SMALLER_IS_BETTER = {MICROSECONDS, "ms", "s"}
+TIMEOUT = 120
+
+# Makes one run and returns its figure.
+Measurement = Callable[[], float]
+
+
+class RunError(Exception):
+    """A program under measurement failed."""
+
+
+@dataclass
+class Row:
+    name: str
+    work: str
+    unit: str
+    ours: Measurement
+    # The peer at each of its settings, by label. The best median counts.
+    peers: dict[str, Measurement]
+    floor: float | None = None
+    goal: float | None = None
+
+    def compare(self, repeats: int) -> tuple[float, str, float]:
+        """Return our median, and the label and median of the peer at its best."""
+        ours, *theirs = medians([self.ours, *self.peers.values()], repeats)
+        best = min if self.unit in SMALLER_IS_BETTER else max
+        peer, label = best(zip(theirs, self.peers, strict=True))
+        return ours, label, peer
+
+    def reaches(self, ratio: float, target: float) -> bool:
+        return ratio <= target if self.unit in SMALLER_IS_BETTER else ratio >= target
+
+    def report(self, repeats: int, alone: bool) -> str:
+        if alone or not self.peers:
+            return f"| {self.work} | {medians([self.ours], repeats)[0]:.4g} {self.unit} | | | | | |"
+        ours, label, peer = self.compare(repeats)
+        ratio = ours / peer
+        cells = [self.work, f"{ours:.3g} {self.unit}", f"{peer:.3g} ({label})", f"{ratio:.2f}x"]
+        verdict = "" if self.floor is None else "neither"
+        for name, target in ("floor", self.floor), ("goal", self.goal):
+            bound = "≤" if self.unit in SMALLER_IS_BETTER else "≥"
+            cells.append("" if target is None else f"{bound} {target:g}x")
+            if target is not None and self.reaches(ratio, target):
+                verdict = name
+        return f"| {' | '.join([*cells, verdict])} |"
+
+
+def medians(measurements: Sequence[Measurement], repeats: int) -> list[float]:
+    """Interleave the runs, so that a change in the machine touches all alike."""
+    rounds = [[run() for run in measurements] for _ in range(repeats)]
+    return [median(figures) for figures in zip(*rounds, strict=True)]
+
+
+def prepare(softhca: Path | None) -> None:
+    """Install the peers, and name the tools in $SOFTHCA and $SOFTHCA_CONDA."""
+    tools = subprocess.check_output([CHECKOUT / "scripts/setup"], text=True).strip()
+    if softhca is None:
+        subprocess.run(["cargo", "build", "--release", "--locked"], cwd=CHECKOUT, check=True)
+        softhca = CHECKOUT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/softhca"
+    os.environ["SOFTHCA"] = str(softhca.resolve())
+    os.environ["SOFTHCA_FABRIC"] = f"benchmark-{os.getpid()}"
+    os.environ.setdefault("SOFTHCA_CONDA", f"{tools}/conda")
+
+
+def pinned(end: int) -> str:
+    """The prefix that gives end 0 or end 1 a CPU of its own."""
+    cpus = sorted(os.sched_getaffinity(0))
+    return f"taskset -c {cpus[end % len(cpus)]}"
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@dataclass
+class Running:
+    line: str
+    process: subprocess.Popen[bytes]
+    log: IO[str]
+
+    def output(self) -> str:
+        """Wait for success, and return what was printed."""
+        try:
+            status: int | str = self.process.wait(TIMEOUT)
+        except subprocess.TimeoutExpired:
+            status = "a timeout"
+        self.log.seek(0)
+        if status != 0:
+            raise RunError(f"{self.line}\nended with {status}:\n{self.log.read()}")
+        return self.log.read()
+
+    def wait_for_listener(self, port: int) -> None:
+        while self.process.poll() is None:
+            tables = Path(f"/proc/{self.process.pid}/net").glob("tcp*")
+            sockets = (line.split() for table in tables for line in table.read_text().splitlines())
+            if any(fields[1].endswith(f":{port:04X}") and fields[3] == "0A" for fields in sockets):
+                return
+            time.sleep(0.005)
+        self.output()
+
+
+@contextmanager
+def start(line: str) -> Iterator[Running]:
+    """Run one command, in the shell's syntax, until the block ends."""
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(f"exec {line}", shell=True, stdout=log, stderr=log)
+        try:
+            yield Running(line, process, log)
+        finally:
+            process.kill()
+            process.wait()
+
+
+def output(line: str) -> str:
+    with start(line) as running:
+        return running.output()
+
+
+def pair(server: str, port: int, client: str) -> str:
+    """Run `client` once `server` listens on the TCP port, and return what it printed."""
+    with start(server) as serving:
+        serving.wait_for_listener(port)
+        printed = output(client)
+        serving.output()
+        return printed
+
+
+def compiled(source: str, compiler: str = "cc") -> str:
+    """Build a C file of this directory, and return the program's path for a command line."""
+    path = CHECKOUT / "benchmarks" / source
+    program = CHECKOUT / "target/benchmarks" / path.stem
+    if not program.exists() or program.stat().st_mtime < path.stat().st_mtime:
+        program.parent.mkdir(parents=True, exist_ok=True)
+        output(f"{compiler} -O2 -D_GNU_SOURCE {shlex.join([str(path), '-o', str(program)])}")
+    return shlex.quote(str(program))
