@@ -10,11 +10,12 @@ use std::process::Command;
 use std::{env, fs};
 
 /// rdma-core renames its private version node every few releases; v65 has number 65.
-const PRIVATE_VERSIONS: std::ops::RangeInclusive<u32> = 17..=99;
+const PRIVATE_VERSIONS: std::ops::RangeInclusive<u32> = 25..=80;
 
-const SOURCES: [&str; 7] = [
+const SOURCES: [&str; 8] = [
     "Cargo.lock",
     "Cargo.toml",
+    "crates/abi",
     "crates/adapter",
     "crates/host",
     "crates/preload",

@@ -21,7 +21,7 @@ impl Error {
     }
 
     /// For `map_err`: the system refused what the adapter was `doing`.
-    pub(crate) fn from_system(doing: &'static str) -> impl Fn(Errno) -> Self {
+    pub fn from_system(doing: &'static str) -> impl Fn(Errno) -> Self {
         move |errno| Self::new(errno, format!("cannot {doing}: {errno}"))
     }
 

@@ -1,3 +1,4 @@
 //! The C boundary: libibverbs exports and libc wrappers.
 
 mod hooks;
+mod verbs;

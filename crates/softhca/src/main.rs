@@ -1,5 +1,6 @@
 //! The `softhca` command.
 
+mod bench;
 mod daemon;
 mod doctor;
 mod fault;
@@ -43,6 +44,8 @@ enum Command {
     Completions { shell: clap_complete::Shell },
     /// Print the man page
     Man,
+    /// Measure latency and bandwidth between two processes, and check their data
+    Bench(bench::Options),
     /// Serve the fabric whose socket is standard input
     #[command(hide = true)]
     Daemon(daemon::Options),
@@ -61,6 +64,7 @@ fn main() -> ExitCode {
         Command::Doctor => doctor::run(),
         Command::Completions { shell } => manual::completions(shell, Arguments::command()),
         Command::Man => manual::man_page(Arguments::command()),
+        Command::Bench(options) => bench::run(&options),
         Command::Daemon(options) => return daemon::run(&options),
     };
     result.map_or_else(report, |()| ExitCode::SUCCESS)

@@ -44,6 +44,37 @@ impl Grh {
         bytes
     }
 
+    /// Reads any of the three forms.
+    pub fn parse(bytes: &[u8; LENGTH]) -> Option<Self> {
+        let short = |at: usize| u16::from_be_bytes([bytes[at], bytes[at + 1]]);
+        // Hardware leaves the 20 bytes before an IPv4 header undefined.
+        if bytes[20] == 0x45 && (bytes[0] >> 4 != 6 || internet_checksum(&bytes[20..]) == 0) {
+            let gid = |at: usize| Some(IpAddr::from(*bytes[at..].first_chunk::<4>()?).into());
+            return Some(Self {
+                sgid: gid(32)?,
+                dgid: gid(36)?,
+                traffic_class: bytes[21],
+                flow_label: 0,
+                hop_limit: bytes[28],
+                transport_length: short(22).saturating_sub(28),
+            });
+        }
+        let first = u32::from_be_bytes(*bytes.first_chunk()?);
+        let udp_header = match (first >> 28, bytes[6]) {
+            (6, NEXT_HEADER_BTH) => 0,
+            (6, PROTOCOL_UDP) => 8,
+            _ => return None,
+        };
+        Some(Self {
+            sgid: Gid(*bytes[8..].first_chunk()?),
+            dgid: Gid(*bytes.last_chunk()?),
+            traffic_class: (first >> 20) as u8,
+            flow_label: first & 0xf_ffff,
+            hop_limit: bytes[7],
+            transport_length: short(4).saturating_sub(udp_header),
+        })
+    }
+
     fn version_6(&self, next_header: u8, length: u16) -> [u8; LENGTH] {
         let first = 6 << 28 | u32::from(self.traffic_class) << 20 | self.flow_label & 0xf_ffff;
         let mut bytes = [0; LENGTH];
@@ -67,6 +98,26 @@ pub fn internet_checksum(bytes: &[u8]) -> u16 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn every_form_reads_back() {
+        for (addresses, flow_label) in
+            [(["192.0.2.1", "192.0.2.2"], 0), (["fe80::1", "fe80::2"], 7)]
+        {
+            let [sgid, dgid] = addresses.map(|ip| ip.parse::<IpAddr>().unwrap().into());
+            let grh = Grh {
+                sgid,
+                dgid,
+                traffic_class: 3,
+                flow_label,
+                hop_limit: 64,
+                transport_length: 99,
+            };
+            assert_eq!(Grh::parse(&grh.to_bytes()), Some(grh));
+            assert_eq!(Grh::parse(&grh.to_ip_bytes()), Some(grh));
+        }
+        assert_eq!(Grh::parse(&[0; LENGTH]), None);
+    }
 
     #[test]
     fn an_ipv4_header_fills_the_second_half() {

@@ -63,6 +63,14 @@ impl Adapter {
         Ok(())
     }
 
+    pub fn leave_every_group(&self, qpn: Qpn) {
+        let groups = self.lock().qps.get(qpn).map(|qp| qp.groups.to_vec());
+        for (_, group) in groups.unwrap_or_default() {
+            // It is attached, so this cannot fail.
+            let _ = self.detach_multicast(qpn, group);
+        }
+    }
+
     pub fn detach_multicast(&self, qpn: Qpn, group: Gid) -> Result {
         let state = &mut *self.lock();
         state.catch_up();

@@ -2,6 +2,7 @@
 
 use super::directory::{Entry, Listing};
 use crate::traffic::Totals;
+use host::device::Rate;
 use host::device::{self, NAME, PCI_ADDRESS, PCI_BUS};
 use host::files::DeviceFile;
 use host::interfaces;
@@ -191,24 +192,8 @@ fn physical_state_name(code: u8) -> &'static str {
 }
 
 fn rate(width: u8, speed: u8) -> String {
-    let lanes = match width {
-        2 => 4,
-        4 => 8,
-        8 => 12,
-        16 => 2,
-        _ => 1,
-    };
-    let (name, gigabits_per_lane) = match speed {
-        2 => ("DDR", 5.0),
-        4 => ("QDR", 10.0),
-        8 => ("FDR10", 10.0),
-        16 => ("FDR", 14.0),
-        32 => ("EDR", 25.0),
-        64 => ("HDR", 50.0),
-        128 => ("NDR", 100.0),
-        _ => ("SDR", 2.5),
-    };
-    format!("{} Gb/sec ({lanes}X {name})", f64::from(lanes) * gigabits_per_lane)
+    let Rate { gigabits, lanes, name } = Rate::of(width, speed);
+    format!("{gigabits} Gb/sec ({lanes}X {name})")
 }
 
 #[cfg(test)]

@@ -40,6 +40,8 @@ mod table;
 mod ucma;
 mod umad;
 
+pub use {descriptors::read, paths::open};
+
 use libc::{c_int, c_void};
 use rustix::io::{Errno, Result};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -85,7 +87,7 @@ impl Next {
 }
 
 /// Sets `errno` and gives -1.
-fn fail<T: From<i8>>(errno: Errno) -> T {
+pub fn fail<T: From<i8>>(errno: Errno) -> T {
     // SAFETY: libc gives each thread its own `errno`.
     unsafe { *libc::__errno_location() = errno.raw_os_error() };
     T::from(-1)

@@ -5,7 +5,10 @@
 #[allow(dead_code, unused_imports)]
 mod harness;
 
+mod behaviour;
 mod command_line;
+mod layout;
 mod lifecycle;
 mod linking;
 mod sysfs;
+mod verbs_programs;

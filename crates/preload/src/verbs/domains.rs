@@ -1,0 +1,182 @@
+//! Protection, parent, thread and XRC domains.
+
+use super::call::{known_bits, or_null};
+use super::context::Context;
+use super::object::{Hold, Kind, Object, Owned, Rank, destroy};
+use super::process::{Session, generation};
+use abi::*;
+use adapter::{Adapter, Error, FileIdentity, Result, XrcdOpening, require};
+use libc::c_int;
+use rustix::fd::BorrowedFd;
+use rustix::io::Errno;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use transport::{Pd, Xrcd};
+
+/// A protection domain, or a parent domain: another name for one, with a thread domain.
+///
+/// The adapter has one lock and its own queues, so neither the thread domain nor a parent
+/// domain's allocators change anything. The manual pages leave both to the device.
+pub struct Domain {
+    /// The generation that it was made in, then the adapter's number for it. Parents share it.
+    number: Arc<AtomicU64>,
+    /// For a parent domain, its holds on the protection domain and the thread domain.
+    parts: Option<(Hold, Option<Hold>)>,
+    hold: Hold,
+}
+
+impl Kind for Domain {
+    type C = ibv_pd;
+    const NAME: &str = "protection domain";
+    const RANK: Rank = Rank::Foundation;
+    const SURVIVES_FORK: bool = true;
+
+    fn destroy(&self, adapter: &Adapter) -> Result {
+        if self.parts.is_some() {
+            return self.hold.check_unused("parent domain", "object");
+        }
+        self.hold.check_unused(Self::NAME, "parent domain")?;
+        adapter.deallocate_pd(Pd(self.number.load(Relaxed) as u32))
+    }
+}
+
+/// What an object needs in order to be made in a domain.
+pub struct Place {
+    pub session: Arc<Session>,
+    pub context: *mut ibv_context,
+    pub c: *mut ibv_pd,
+    pub pd: Pd,
+    /// The adapter counts a protection domain's users, but it knows of no parent domain.
+    pub hold: Option<Hold>,
+}
+
+fn numbered(pd: Pd) -> u64 {
+    u64::from(generation()) << 32 | u64::from(pd.0)
+}
+
+impl Object<Domain> {
+    pub fn context(&self) -> &Context {
+        // SAFETY: nobody changes this member, and a context outlives its domains.
+        unsafe { &*(*self.c()).context.cast() }
+    }
+
+    /// librdmacm keeps one domain for all of a program's life, so a forked child gets a twin of it.
+    pub fn place(&self) -> Result<Place> {
+        let (context, session) = (self.context().c(), self.context().session()?);
+        let known = self.number.load(Relaxed);
+        if known >> 32 != generation().into() {
+            let twin = numbered(session.adapter.allocate_pd()?);
+            let _ = self.number.compare_exchange(known, twin, Relaxed, Relaxed);
+        }
+        let (pd, hold) =
+            (Pd(self.number.load(Relaxed) as u32), self.parts.as_ref().map(|_| self.hold.clone()));
+        Ok(Place { session, context, c: self.c(), pd, hold })
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ibv_alloc_pd(context: &Context) -> *mut Object<Domain> {
+    or_null("ibv_alloc_pd", || {
+        let session = context.session()?;
+        let number = Arc::new(numbered(session.adapter.allocate_pd()?).into());
+        let domain = Domain { number, parts: None, hold: Hold::default() };
+        Ok(Object::create(&session, domain, |handle| ibv_pd { context: context.c(), handle }))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ibv_dealloc_pd(domain: Option<Owned<Domain>>) -> c_int {
+    destroy("ibv_dealloc_pd", domain)
+}
+
+pub unsafe extern "C" fn alloc_parent_domain(
+    context: &Context,
+    wanted: &ibv_parent_domain_init_attr,
+) -> *mut Object<Domain> {
+    or_null("ibv_alloc_parent_domain", || {
+        let known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+        known_bits("comp_mask", wanted.comp_mask, known, Errno::INVAL)?;
+        // SAFETY: the struct names live objects.
+        let (base, threads) = unsafe {
+            let threads = (!wanted.td.is_null()).then(|| Object::<ThreadDomain>::at(wanted.td));
+            (Object::<Domain>::at(wanted.pd)?, threads.transpose()?)
+        };
+        require!(base.parts.is_none(), INVAL, "pd is itself a parent domain");
+        let parts = Some((base.hold.clone(), threads.map(|threads| threads.0.clone())));
+        let parent = Domain { number: base.number.clone(), parts, hold: Hold::default() };
+        let describe = |handle| ibv_pd { context: context.c(), handle };
+        Ok(Object::create_as(Rank::ParentDomain, &context.session()?, parent, describe))
+    })
+}
+
+pub struct ThreadDomain(Hold);
+
+impl Kind for ThreadDomain {
+    type C = ibv_td;
+    const NAME: &str = "thread domain";
+    const RANK: Rank = Rank::Foundation;
+
+    fn destroy(&self, _: &Adapter) -> Result {
+        self.0.check_unused(Self::NAME, "parent domain")
+    }
+}
+
+pub extern "C" fn alloc_td(
+    context: &Context,
+    wanted: &ibv_td_init_attr,
+) -> *mut Object<ThreadDomain> {
+    or_null("ibv_alloc_td", || {
+        known_bits("comp_mask", wanted.comp_mask, 0u32, Errno::INVAL)?;
+        let domain = ThreadDomain(Hold::default());
+        Ok(Object::create(&context.session()?, domain, |_| ibv_td { context: context.c() }))
+    })
+}
+
+pub extern "C" fn dealloc_td(domain: Option<Owned<ThreadDomain>>) -> c_int {
+    destroy("ibv_dealloc_td", domain)
+}
+
+pub struct XrcDomain(pub Xrcd);
+
+impl Kind for XrcDomain {
+    type C = ibv_xrcd;
+    const NAME: &str = "XRC domain";
+    const RANK: Rank = Rank::Foundation;
+
+    fn destroy(&self, adapter: &Adapter) -> Result {
+        adapter.close_xrcd(self.0)
+    }
+}
+
+pub extern "C" fn open_xrcd(
+    context: &Context,
+    wanted: &ibv_xrcd_init_attr,
+) -> *mut Object<XrcDomain> {
+    or_null("ibv_open_xrcd", || {
+        let needed = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
+        known_bits("comp_mask", wanted.comp_mask, needed, Errno::OPNOTSUPP)?;
+        require!(wanted.comp_mask == needed, INVAL, "comp_mask must name both fd and oflags");
+        let opening = match wanted.oflags {
+            flags if flags & libc::O_CREAT == 0 => XrcdOpening::Existing,
+            flags if flags & libc::O_EXCL == 0 => XrcdOpening::Either,
+            _ => XrcdOpening::New,
+        };
+        let file = (wanted.fd != -1).then(|| identify(wanted.fd)).transpose()?;
+        let session = context.session()?;
+        let domain = XrcDomain(session.adapter.open_xrcd(file, opening)?);
+        Ok(Object::create(&session, domain, |_| ibv_xrcd { context: context.c() }))
+    })
+}
+
+fn identify(descriptor: c_int) -> Result<FileIdentity> {
+    require!(descriptor >= 0, BADF, "fd is {descriptor}");
+    // SAFETY: at worst the kernel answers EBADF.
+    let status = rustix::fs::fstat(unsafe { BorrowedFd::borrow_raw(descriptor) });
+    let status = status.map_err(Error::from_system("look at fd"))?;
+    Ok(FileIdentity { device: status.st_dev, inode: status.st_ino })
+}
+
+pub extern "C" fn close_xrcd(domain: Option<Owned<XrcDomain>>) -> c_int {
+    destroy("ibv_close_xrcd", domain)
+}

@@ -1,0 +1,195 @@
+//! The objects that verbs hand out: a C struct, followed by what we know of it.
+
+use super::call::{invalid, or_errno};
+use super::process::{Session, generation, lock};
+use adapter::{Adapter, Error, Result, require};
+use libc::c_int;
+use rustix::io::Errno;
+use std::cell::UnsafeCell;
+use std::ops::Deref;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+pub trait Kind: Sized {
+    type C;
+    const NAME: &str;
+    const RANK: Rank;
+    const SURVIVES_FORK: bool = false;
+
+    /// Undoes the object, or refuses and leaves it whole.
+    fn destroy(&self, adapter: &Adapter) -> Result;
+
+    /// Its context is closing: drops whatever would make `destroy` refuse or wait.
+    fn abandon(&self, _: &Adapter) {}
+}
+
+/// The order in which closing a context destroys what is left. Nothing uses an earlier rank.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rank {
+    User,
+    RegionOrSrq,
+    Store,
+    ParentDomain,
+    Foundation,
+}
+
+#[repr(C)]
+pub struct Object<K: Kind> {
+    /// The program may write to parts of this at any time.
+    c: UnsafeCell<K::C>,
+    generation: u32,
+    adapter: &'static Adapter,
+    kind: K,
+    session: Arc<Session>,
+    handle: u32,
+}
+
+/// A session's note of an object, so that it can be destroyed with its context.
+#[derive(Clone, Copy)]
+pub struct Leftover {
+    pub rank: Rank,
+    address: usize,
+    discard: unsafe fn(usize),
+}
+
+impl Leftover {
+    /// # Safety
+    /// The program must be done with the object.
+    pub unsafe fn discard(self) {
+        // SAFETY: the function was made for this object's type.
+        unsafe { (self.discard)(self.address) }
+    }
+}
+
+impl<K: Kind> Object<K> {
+    /// `describe` makes the C struct from the object's handle.
+    pub fn create(
+        session: &Arc<Session>,
+        kind: K,
+        describe: impl FnOnce(u32) -> K::C,
+    ) -> *mut Self {
+        Self::create_as(K::RANK, session, kind, describe)
+    }
+
+    pub fn create_as(
+        rank: Rank,
+        session: &Arc<Session>,
+        kind: K,
+        describe: impl FnOnce(u32) -> K::C,
+    ) -> *mut Self {
+        let mut objects = lock(&session.objects);
+        let handle = objects.vacant_key() as u32;
+        let object = Box::into_raw(Box::new(Self {
+            c: describe(handle).into(),
+            generation: generation(),
+            adapter: session.adapter,
+            kind,
+            session: session.clone(),
+            handle,
+        }));
+        objects.insert(Leftover {
+            rank,
+            address: object.expose_provenance(),
+            discard: Self::discard,
+        });
+        object
+    }
+
+    /// An object that the program names inside a struct.
+    ///
+    /// # Safety
+    /// The pointer must be null, or come from a verb that makes this kind and not be destroyed.
+    #[inline(always)]
+    pub unsafe fn at<'a, C>(pointer: *mut C) -> Result<&'a Self> {
+        // SAFETY: the caller's promise.
+        let object = unsafe { pointer.cast::<Self>().as_ref() };
+        let object = object.ok_or_else(|| invalid(format!("the {} is NULL", K::NAME)))?;
+        if !K::SURVIVES_FORK {
+            object.adapter()?;
+        }
+        Ok(object)
+    }
+
+    #[inline(always)]
+    pub fn adapter(&self) -> Result<&'static Adapter> {
+        if self.is_inherited() { Err(inherited(K::NAME)) } else { Ok(self.adapter) }
+    }
+
+    #[inline(always)]
+    pub fn is_inherited(&self) -> bool {
+        self.generation != generation()
+    }
+
+    #[inline(always)]
+    pub fn c(&self) -> *mut K::C {
+        self.c.get()
+    }
+
+    /// Reads or changes members of the C struct. The program keeps off them during a verb.
+    #[inline(always)]
+    pub fn with_c<T>(&self, access: impl FnOnce(&mut K::C) -> T) -> T {
+        // SAFETY: as above, and no caller nests these.
+        access(unsafe { &mut *self.c.get() })
+    }
+
+    unsafe fn discard(address: usize) {
+        // SAFETY: the address is that of a live object of this kind.
+        let object = unsafe { &*std::ptr::with_exposed_provenance::<Self>(address) };
+        object.kind.abandon(object.adapter);
+        // One that another context uses refuses, and stays.
+        let _ = Owned(object.into()).release();
+    }
+}
+
+#[cold]
+fn inherited(name: &str) -> Error {
+    Error::new(
+        Errno::IO,
+        format!("the {name} was made before fork, and only the parent can use it"),
+    )
+}
+
+impl<K: Kind> Deref for Object<K> {
+    type Target = K;
+
+    #[inline(always)]
+    fn deref(&self) -> &K {
+        &self.kind
+    }
+}
+
+/// An object that the program gives up.
+#[repr(transparent)]
+pub struct Owned<K: Kind>(NonNull<Object<K>>);
+
+impl<K: Kind> Owned<K> {
+    fn release(self) -> Result {
+        // SAFETY: the object lives until the end of this function.
+        let object = unsafe { self.0.as_ref() };
+        // The parent still has it, and the child loses nothing by thinking that it has gone.
+        if object.is_inherited() {
+            return Ok(());
+        }
+        object.kind.destroy(object.adapter)?;
+        lock(&object.session.objects).remove(object.handle as usize);
+        // SAFETY: it came from `Box::into_raw`, and neither program nor adapter has it any more.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+        Ok(())
+    }
+}
+
+pub fn destroy<K: Kind>(verb: &str, object: Option<Owned<K>>) -> c_int {
+    or_errno(verb, || object.ok_or_else(|| invalid(format!("the {} is NULL", K::NAME)))?.release())
+}
+
+/// Counts the users of an object that the adapter does not know. Each user keeps a clone.
+#[derive(Clone, Default)]
+pub struct Hold(Arc<()>);
+
+impl Hold {
+    pub fn check_unused(&self, name: &str, user: &str) -> Result {
+        let users = Arc::strong_count(&self.0) - 1;
+        require!(users == 0, BUSY, "the {name} is still in use by {users} × {user}");
+        Ok(())
+    }
+}

@@ -1,0 +1,167 @@
+//! `ibv_post_send`, `ibv_post_recv` and `ibv_post_srq_recv`.
+
+use super::addresses::AddressHandle;
+use super::call::{array, invalid, or_errno};
+use super::object::Object;
+use super::queue_pairs::Qp;
+use super::shared_queues::Srq;
+use super::windows::posted_binding;
+use abi::*;
+use adapter::{Error, Receiver, Result};
+use libc::c_int;
+use transport::{Action, Datagram, QpKind, SendFlags, SendRequest, Sge, Target, limits};
+use wire::packet::{Extra, RemoteAddress};
+use wire::{Key, QKey, Qpn};
+
+const _: () = assert!(size_of::<Sge>() == size_of::<ibv_sge>());
+
+#[inline(always)]
+pub fn send_flags(flags: u32) -> SendFlags {
+    SendFlags::from_bits_truncate(flags as u8)
+}
+
+#[inline(always)]
+pub fn remote(rkey: u32, address: u64) -> RemoteAddress {
+    RemoteAddress { address, key: Key(rkey) }
+}
+
+#[inline(always)]
+pub fn immediate(big_endian: u32) -> Extra {
+    Extra::Immediate(big_endian.to_ne_bytes())
+}
+
+/// # Safety
+/// The list must have that many elements, if that is a number that a queue could take.
+#[inline(always)]
+pub unsafe fn sges<'a>(list: *const ibv_sge, count: usize) -> Result<&'a [Sge]> {
+    #[cold]
+    fn too_many(count: usize) -> Error {
+        invalid(format!("num_sge is {}, and the device takes 0 to {}", count as i32, limits::SGES))
+    }
+    if count > limits::SGES as usize {
+        return Err(too_many(count));
+    }
+    // SAFETY: the caller's promise; the two structs are laid out alike.
+    Ok(unsafe { array(list.cast(), count) })
+}
+
+/// # Safety
+/// The handle must be live, or null.
+#[inline(always)]
+pub unsafe fn datagram(to: DatagramTarget) -> Result<Target> {
+    // SAFETY: the caller's promise.
+    let path = unsafe { Object::<AddressHandle>::at(to.ah) }?.path;
+    Ok(Target::Datagram(Datagram { path, qp: Qpn::new(to.remote_qpn), qkey: QKey(to.remote_qkey) }))
+}
+
+/// # Safety
+/// The members that the opcode and the QP's type call for must be valid.
+#[inline(always)]
+unsafe fn from_c(c: &ibv_send_wr, kind: QpKind) -> Result<SendRequest> {
+    #[cold]
+    fn unknown(opcode: u32) -> Error {
+        invalid(format!("ibv_post_send takes no opcode {opcode}"))
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        let rdma = || remote(c.wr.rdma.rkey, c.wr.rdma.remote_addr);
+        let atomic = || remote(c.wr.atomic.rkey, c.wr.atomic.remote_addr);
+        let action = match c.opcode {
+            IBV_WR_SEND => Action::Send(Extra::None),
+            IBV_WR_SEND_WITH_IMM => Action::Send(immediate(c.imm_data)),
+            IBV_WR_SEND_WITH_INV => Action::Send(Extra::Invalidate(Key(c.imm_data))),
+            IBV_WR_RDMA_WRITE => Action::Write(rdma(), Extra::None),
+            IBV_WR_RDMA_WRITE_WITH_IMM => Action::Write(rdma(), immediate(c.imm_data)),
+            IBV_WR_RDMA_READ => Action::Read(rdma()),
+            IBV_WR_ATOMIC_WRITE => Action::AtomicWrite(rdma()),
+            IBV_WR_ATOMIC_CMP_AND_SWP => {
+                let AtomicTarget { compare_add, swap, .. } = c.wr.atomic;
+                Action::CompareSwap { remote: atomic(), compare: compare_add, swap }
+            }
+            IBV_WR_ATOMIC_FETCH_AND_ADD => {
+                Action::FetchAdd { remote: atomic(), add: c.wr.atomic.compare_add }
+            }
+            IBV_WR_LOCAL_INV => Action::Invalidate(Key(c.imm_data)),
+            IBV_WR_BIND_MW => posted_binding(&c.bind_mw)?,
+            opcode => return Err(unknown(opcode)),
+        };
+        let target = match (kind, &action) {
+            (QpKind::Ud, Action::Send(_)) => datagram(c.wr.ud)?,
+            (QpKind::XrcSend, _) => Target::SharedQueue(c.qp_type.remote_srqn),
+            _ => Target::Peer,
+        };
+        Ok(SendRequest { id: c.wr_id, flags: send_flags(c.send_flags), action, target })
+    }
+}
+
+/// Runs `post`, which advances through a list, and tells the caller where it failed.
+#[inline(always)]
+unsafe fn post_list<T>(
+    verb: &str,
+    mut next: *mut T,
+    bad: *mut *mut T,
+    post: impl FnOnce(&mut *mut T) -> Result,
+) -> c_int {
+    let errno = or_errno(verb, || post(&mut next));
+    if errno != 0 && !bad.is_null() {
+        // SAFETY: the caller gave a place for it.
+        unsafe { bad.write(next) };
+    }
+    errno
+}
+
+pub unsafe extern "C" fn post_send(
+    qp: &Object<Qp>,
+    list: *mut ibv_send_wr,
+    bad: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: the list and all that it names are valid during the call.
+    unsafe {
+        post_list("ibv_post_send", list, bad, |next| {
+            let mut sender = qp.adapter()?.sender(qp.number);
+            while let Some(c) = next.as_ref() {
+                sender.post(from_c(c, qp.kind)?, sges(c.sg_list, c.num_sge as usize)?)?;
+                *next = c.next;
+            }
+            Ok(())
+        })
+    }
+}
+
+#[inline(always)]
+unsafe fn post_receives(mut receiver: Receiver<'_>, next: &mut *mut ibv_recv_wr) -> Result {
+    // SAFETY: the list and all that it names are valid during the call.
+    unsafe {
+        while let Some(c) = next.as_ref() {
+            receiver.post(c.wr_id, sges(c.sg_list, c.num_sge as usize)?)?;
+            *next = c.next;
+        }
+    }
+    Ok(())
+}
+
+pub unsafe extern "C" fn post_recv(
+    qp: &Object<Qp>,
+    list: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: the pointers are the caller's.
+    unsafe {
+        post_list("ibv_post_recv", list, bad, |next| {
+            post_receives(qp.adapter()?.receiver(qp.number), next)
+        })
+    }
+}
+
+pub unsafe extern "C" fn post_srq_recv(
+    srq: &Object<Srq>,
+    list: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: the pointers are the caller's.
+    unsafe {
+        post_list("ibv_post_srq_recv", list, bad, |next| {
+            post_receives(srq.adapter()?.shared_receiver(srq.id), next)
+        })
+    }
+}

@@ -1,0 +1,90 @@
+//! The two-process cases of `tests/c/behaviour`, over each way that bytes can travel on one host.
+//!
+//! Other modules run the same cases between hosts and between nodes, with [`every_group`].
+
+use crate::harness::{Host, conda};
+
+/// Where one of the two processes runs.
+#[derive(Clone, Copy)]
+pub struct Side<'a> {
+    pub host: &'a Host,
+    /// For `softhca run`, such as `--node NAME`.
+    pub options: &'a str,
+    /// The IP address of the GID to use, or `lid`.
+    pub address: &'a str,
+}
+
+impl<'a> Side<'a> {
+    pub fn at(host: &'a Host, address: &'a str) -> Self {
+        Self { host, options: "", address }
+    }
+}
+
+/// The compiler's flags for rdma-core 65's headers and library.
+pub fn newest_verbs() -> String {
+    let prefix = conda().display().to_string();
+    format!("-I'{prefix}/include' -L'{prefix}/lib' -Wl,--allow-shlib-undefined -libverbs")
+}
+
+/// Runs the cases whose names begin with `cases`, which may come after the program's flags.
+#[track_caller]
+pub fn check(a: Side, b: Side, cases: &str) {
+    let build = format!("cc -O1 behaviour/*.c behaviour/cases/*.c {}", newest_verbs());
+    let socket = b.host.path("rendezvous");
+    let program = |side: Side, name: &str| {
+        let line = format!("behaviour {name} {} {} {cases}", socket.display(), side.address);
+        side.host.compile("behaviour", &build).run_with(side.options, &line).timeout(3600)
+    };
+    let (a, b) = (program(a, "a"), program(b, "b").start());
+    b.wait_for_output("listening");
+    a.succeeds();
+    b.succeeds();
+}
+
+/// Defines a test for each group of cases about traffic. `$run` takes the group's name.
+macro_rules! every_group {
+    ($run:expr) => {
+        $crate::behaviour::every_group!($run;
+            atomics datagrams dma_handles errors extended memory messages queues regions states
+            windows xrc);
+    };
+    ($run:expr; $($group:ident)*) => {$(
+        #[test]
+        fn $group() {
+            $run(concat!(stringify!($group), "."));
+        }
+    )*};
+}
+pub(crate) use every_group;
+
+#[track_caller]
+pub fn on_one_host(cases: &str) {
+    let host = Host::new();
+    let side = Side::at(&host, "127.0.0.1");
+    check(side, side, cases);
+}
+
+mod private_memory {
+    every_group!(super::on_one_host);
+    every_group!(super::on_one_host; device limits);
+}
+
+mod shared_memory {
+    every_group!(|group| super::on_one_host(&format!("--shared-memory {group}")));
+}
+
+mod process_vm_refused {
+    fn run(group: &str) {
+        super::on_one_host(&format!("--refuse-process-vm {group}"));
+    }
+
+    every_group!(run);
+    every_group!(run; device limits);
+}
+
+#[test]
+fn datagrams_over_ipv6() {
+    let host = Host::isolated();
+    let side = Side::at(&host, "2001:db8::1");
+    check(side, side, "datagrams.");
+}
