@@ -88,6 +88,7 @@ unsafe fn from_c(c: &ibv_send_wr, kind: QpKind) -> Result<SendRequest> {
         let target = match (kind, &action) {
             (QpKind::Ud, Action::Send(_)) => datagram(c.wr.ud)?,
             (QpKind::XrcSend, _) => Target::SharedQueue(c.qp_type.remote_srqn),
+            (QpKind::XrcReceive, _) => return Err(invalid("an XRC_RECV QP has no send queue")),
             _ => Target::Peer,
         };
         Ok(SendRequest { id: c.wr_id, flags: send_flags(c.send_flags), action, target })

@@ -7,7 +7,8 @@ use std::fmt::Write;
 use std::process::Command;
 
 /// What Debian 12's rdma-core 44 does not have yet. A struct with such a member is shorter there.
-const SINCE_44: [&str; 18] = [
+const SINCE_44: [&str; 19] = [
+"IBV_FLUSH_",
     "ibv_dmah",
     "ibv_dmah_init_attr",
     "ibv_mr_init_attr",

@@ -10,5 +10,6 @@ mod command_line;
 mod layout;
 mod lifecycle;
 mod linking;
+mod pyverbs;
 mod sysfs;
 mod verbs_programs;

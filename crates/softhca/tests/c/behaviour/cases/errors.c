@@ -93,7 +93,11 @@ CASE_FOR(LOCAL, a_local_violation_fails_only_the_requester) {
         SENT(LOC_PROT_ERR);
         EXPECT_STATE(ERR);
     }
-    ON(B) EXPECT_STATE(RTS);
+    ON(B) {
+        EXPECT_STATE(RTS);
+        /* As on hardware, what came before the bad byte may have gone out. */
+        if (row.opcode == WRITE && row.mistake == PAST_END) expect_anything(0, row.length - 1);
+    }
 }
 
 static const struct violation RECEIVES[] = {

@@ -37,15 +37,16 @@ CASE(a_million_regions) {
 }
 
 CASE(four_million_completions) {
-    enum { ENTRIES = 4000000 };
+    enum { ENTRIES = 4000000, DEPTH = 32768 };
     open_device();
     struct usage before = usage();
-    MAKE(.cq_depth = ENTRIES);
+    MAKE(.cq_depth = ENTRIES, .depth = DEPTH);
     expect_cost(before, 8 * MIB);
     ON(A) {
-        advance_to(IBV_QPS_INIT);
-        force_state(IBV_QPS_ERR);
-        for (int i = 0; i < ENTRIES; i++) RECEIVE(.id = i);
+        for (int i = 0; i < ENTRIES; i++) {
+            if (i % DEPTH == 0) qp = make_qp(), advance_to(IBV_QPS_INIT), force_state(IBV_QPS_ERR);
+            RECEIVE(.id = i);
+        }
         for (int i = 0; i < ENTRIES; i++) CHECK_EQUAL(RECEIVED(WR_FLUSH_ERR).wr_id, i);
     }
 }
