@@ -8,7 +8,7 @@ use std::process::Command;
 
 /// What Debian 12's rdma-core 44 does not have yet. A struct with such a member is shorter there.
 const SINCE_44: [&str; 19] = [
-"IBV_FLUSH_",
+    "IBV_FLUSH_",
     "ibv_dmah",
     "ibv_dmah_init_attr",
     "ibv_mr_init_attr",

@@ -14,7 +14,8 @@ fn nothing_fails_and_no_pass_becomes_a_skip() {
     println!("{outcomes}");
     assert!(run.status.success());
 
-    let passed: BTreeSet<_> = outcomes.lines().filter_map(|line| line.strip_suffix("\tpass\t")).collect();
+    let passed: BTreeSet<_> =
+        outcomes.lines().filter_map(|line| line.strip_suffix("\tpass\t")).collect();
     let lost: Vec<_> = PASSES.lines().filter(|test| !passed.contains(test)).collect();
     assert!(lost.is_empty(), "{lost:#?}");
 }
