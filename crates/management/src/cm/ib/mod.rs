@@ -87,6 +87,18 @@ impl Protocol {
         self.exchanges.get(&id)
     }
 
+    /// Whether exchange `id` is still new: its peer may have given it up.
+    pub fn awaits_adoption(&self, id: CommId) -> bool {
+        self.get(id).is_some_and(|exchange| {
+            exchange.owner.is_none()
+                && matches!(exchange.state, State::RequestReceived | State::LookupReceived)
+        })
+    }
+
+    pub fn now(&self) -> Instant {
+        self.now
+    }
+
     pub fn next_datagram(&mut self) -> Option<Datagram> {
         self.outbox.pop_front()
     }

@@ -91,6 +91,8 @@ pub struct Identifier {
     /// False until the program has fetched the request that made it.
     pub(super) announced: bool,
     pub(super) held_port: Option<Port>,
+    /// The port of the listener that made it.
+    pub(super) parent_port: Option<Port>,
     pub(super) exchange: Option<CommId>,
     pub(super) joins: Vec<JoinHandle>,
     pub(super) events_reported: u32,
@@ -133,6 +135,7 @@ impl Identifier {
             stage: Stage::Idle,
             announced: true,
             held_port: None,
+            parent_port: None,
             exchange: None,
             joins: Vec::new(),
             events_reported: 0,

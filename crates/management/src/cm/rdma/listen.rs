@@ -6,10 +6,16 @@ use super::{Detail, Event, EventKind, Handle, Identifier, Manager, Service};
 use crate::cm::ib::{Indication, Offer, Report};
 use crate::cm::{Directory, Error, IbAddress, LocalPort, SocketAddress};
 use std::net::SocketAddr;
+use std::time::{Duration, Instant};
 use wire::cm::{CommId, IpHeader, RejectReason, ServiceId};
 
 /// Linux's `net.rdma_ucm.max_backlog`.
 const MAX_BACKLOG: u32 = 1024;
+/// How long a request waits for a listener that seems about to come.
+///
+/// perftest and qperf let their client go before they listen. Hardware resolves addresses slowly
+/// enough to hide that race, and a fast client here would lose it.
+const GRACE: Duration = Duration::from_secs(1);
 
 /// A request or a lookup that has found its listener.
 struct Arrival<'a> {
@@ -49,6 +55,11 @@ impl Manager {
         let room = if backlog == 0 { MAX_BACKLOG } else { backlog.min(MAX_BACKLOG) };
         let id = self.get_mut(handle);
         (id.stage, id.reuse_address) = (Stage::Listening { room }, false);
+        for (deadline, report) in std::mem::take(&mut self.early) {
+            if self.protocol.awaits_adoption(report.id) {
+                self.offer_to_listener(report, Some(deadline), directory);
+            }
+        }
         Ok(())
     }
 
@@ -64,7 +75,12 @@ impl Manager {
     }
 
     /// Handles a report about an exchange that has no owner. Only a new one needs anything.
-    pub(super) fn offer_to_listener(&mut self, report: Report, directory: &impl Directory) {
+    pub(super) fn offer_to_listener(
+        &mut self,
+        report: Report,
+        deadline: Option<Instant>,
+        directory: &impl Directory,
+    ) {
         let (service, private_data, detail) = match &report.indication {
             Indication::Requested(request) => (
                 Service::Connected(request.transport),
@@ -78,7 +94,23 @@ impl Manager {
         };
         match self.find_listener(report.id, service, private_data, directory) {
             Ok(arrival) => self.admit(report.id, &arrival, detail),
+            Err(RejectReason::NO_LISTENER) if self.is_worth_keeping(report.id) => {
+                self.early.push_back((deadline.unwrap_or(self.protocol.now() + GRACE), report));
+            }
             Err(reason) => self.protocol.refuse(report.id, reason),
+        }
+    }
+
+    fn is_worth_keeping(&self, exchange: CommId) -> bool {
+        let service = self.protocol.get(exchange).expect("it is new").service;
+        self.early.len() < MAX_BACKLOG as usize && self.likely_listener(service).is_some()
+    }
+
+    pub(super) fn refuse_early_requests(&mut self, now: Instant) {
+        while let Some((_, report)) = self.early.pop_front_if(|(deadline, _)| *deadline <= now) {
+            if self.protocol.awaits_adoption(report.id) {
+                self.protocol.refuse(report.id, RejectReason::NO_LISTENER);
+            }
         }
     }
 
@@ -131,7 +163,8 @@ impl Manager {
             return self.protocol.forget(exchange);
         };
         *room -= 1;
-        let &mut Identifier { channel, space, service, ack_timeout, .. } = listener;
+        let &mut Identifier { channel, space, service, ack_timeout, held_port, .. } = listener;
+        self.ports.add_offspring(held_port.expect("a listener is bound"), arrival.device.node);
         let handle = self.create(channel, 0, space, service);
         self.protocol.adopt(exchange, handle, arrival.device.node_guid);
         let path = self.protocol.get(exchange).expect("it is new").path;
@@ -139,7 +172,7 @@ impl Manager {
         (id.source, id.destination) = (Some(arrival.local), Some(arrival.remote));
         (id.device, id.destination_gid, id.path) = (Some(arrival.device), path.dgid, Some(path));
         (id.stage, id.exchange, id.announced) = (Stage::Engaged, Some(exchange), false);
-        id.ack_timeout = ack_timeout;
+        (id.ack_timeout, id.parent_port) = (ack_timeout, held_port);
         self.post(Event {
             owner: arrival.listener,
             detail,

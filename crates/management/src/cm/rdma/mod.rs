@@ -14,13 +14,14 @@ pub(super) use identifier::{Handle, Identifier, Service, Setting};
 pub use identifier::{PortSpace, Summary};
 pub(super) use multicast::JoinHandle;
 
-use super::ib::{Exchange, Protocol};
+use super::ib::{Exchange, Protocol, Report};
 use super::{Datagram, Directory, Error};
 use events::Channel;
 use multicast::Join;
 use ports::PortTable;
 use rustc_hash::FxHashMap;
 use slab::Slab;
+use std::collections::VecDeque;
 use std::time::Instant;
 use wire::cm::ParseError;
 
@@ -30,6 +31,8 @@ pub struct Manager {
     joins: Slab<Join>,
     ports: PortTable,
     protocol: Protocol,
+    /// Requests that wait for their listener, each until its deadline. The oldest comes first.
+    early: VecDeque<(Instant, Report)>,
     /// Channels whose queue of events has become empty, or stopped being so.
     stirred: Vec<ChannelId>,
 }
@@ -44,6 +47,7 @@ impl Manager {
             joins: Slab::new(),
             ports: PortTable::new(random.fork()),
             protocol: Protocol::new(now, random),
+            early: VecDeque::new(),
             stirred: Vec::new(),
         }
     }
@@ -53,11 +57,13 @@ impl Manager {
         while let Some(report) = self.protocol.advance(now) {
             self.relay(report);
         }
+        self.refuse_early_requests(now);
     }
 
     /// When [`Self::advance`] next has something to do.
     pub fn deadline(&self) -> Option<Instant> {
-        self.protocol.deadline()
+        let early = self.early.front().map(|&(deadline, _)| deadline);
+        early.into_iter().chain(self.protocol.deadline()).min()
     }
 
     /// Takes a MAD that has arrived at one of the fabric's ports.
@@ -68,7 +74,7 @@ impl Manager {
     ) -> Result<(), ParseError> {
         match self.protocol.receive(datagram)? {
             Some(report) if report.owner.is_some() => self.relay(report),
-            Some(report) => self.offer_to_listener(report, directory),
+            Some(report) => self.offer_to_listener(report, None, directory),
             None => {}
         }
         Ok(())
@@ -109,6 +115,9 @@ impl Manager {
         self.channel(id.channel).identifiers.remove(&handle);
         if let Some(port) = id.held_port {
             self.ports.release(port, handle);
+        }
+        if let Some(port) = id.parent_port {
+            self.ports.remove_offspring(port);
         }
         if let Some(exchange) = id.exchange {
             self.protocol.abandon(exchange);

@@ -25,12 +25,14 @@ impl Port {
 
 pub(super) struct PortTable {
     holders: FxHashMap<Port, Vec<Handle>>,
+    /// How many identifiers that requests to a port have made still exist, and their node.
+    offspring: FxHashMap<Port, (u32, NodeId)>,
     random: fastrand::Rng,
 }
 
 impl PortTable {
     pub fn new(random: fastrand::Rng) -> Self {
-        Self { holders: FxHashMap::default(), random }
+        Self { holders: FxHashMap::default(), offspring: FxHashMap::default(), random }
     }
 
     pub fn holders(&self, port: Port) -> &[Handle] {
@@ -42,6 +44,17 @@ impl PortTable {
         holders.retain(|&holder| holder != handle);
         if holders.is_empty() {
             self.holders.remove(&port);
+        }
+    }
+
+    pub fn add_offspring(&mut self, port: Port, node: NodeId) {
+        let (count, _) = self.offspring.get(&port).copied().unwrap_or_default();
+        self.offspring.insert(port, (count + 1, node));
+    }
+
+    pub fn remove_offspring(&mut self, port: Port) {
+        if let Some((count @ 2.., node)) = self.offspring.remove(&port) {
+            self.offspring.insert(port, (count - 1, node));
         }
     }
 
@@ -87,6 +100,15 @@ impl Manager {
         (id.stage, id.source, id.device) = (Stage::Bound, Some(address), device);
         id.held_port = Some(port);
         Ok(())
+    }
+
+    /// The node on which a program seems about to listen for `service`: it has bound the port, or
+    /// has listened there before and still has a connection from that time.
+    pub(super) fn likely_listener(&self, service: ServiceId) -> Option<NodeId> {
+        let port = Port::of(service)?;
+        let mut holders = self.ports.holders(port).iter().map(|&holder| self.get(holder));
+        let bound = holders.find(|holder| holder.stage == Stage::Bound).map(|holder| holder.node);
+        bound.or_else(|| self.ports.offspring.get(&port).map(|&(_, node)| node))
     }
 
     /// Whether the others who hold `port` leave room for `wanted`.

@@ -111,11 +111,13 @@ impl Manager {
         destination: &SocketAddress,
         directory: &impl Directory,
     ) -> Option<LocalPort> {
-        let listener = self.listeners(id.service_id(destination)).find(|(_, listener)| {
+        let service = id.service_id(destination);
+        let listener = self.listeners(service).find(|(_, listener)| {
             listener.source.is_some_and(|bound| listener.serves(&bound, destination))
         });
-        let node = listener.map_or(id.node, |(_, listener)| listener.node);
-        device_with(destination, node, directory)
+        let node =
+            listener.map(|(_, listener)| listener.node).or_else(|| self.likely_listener(service));
+        device_with(destination, node.unwrap_or(id.node), directory)
     }
 
     pub(in crate::cm) fn resolve_route(

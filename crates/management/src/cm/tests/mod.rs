@@ -72,6 +72,32 @@ fn a_request_without_a_listener_is_rejected_at_once() {
 }
 
 #[test]
+fn a_request_waits_a_second_for_a_program_that_has_bound_the_port() {
+    let mut bench = Bench::new();
+    let late = bench.create(SERVER, PortSpace::Tcp);
+    bench.bind(SERVER, late, "10.0.0.2:7471").unwrap();
+    for qpn in [17, 18] {
+        let id = bench.route("10.0.0.2:7471");
+        bench.connect(id, parameters(qpn, b"")).unwrap();
+        bench.wait(Duration::from_millis(600));
+    }
+    assert_eq!([CLIENT; 2].map(|side| bench.outcome(side)), [Some((Rejected as u32, 8)), None]);
+    bench.write(SERVER, command::LISTEN, abi::WithValue { id: late, value: 0 }).unwrap();
+    assert_eq!({ bench.expect(SERVER, ConnectRequest).1.qpn }, 18);
+}
+
+#[test]
+fn a_request_waits_for_a_server_that_listens_again() {
+    let mut bench = Bench::new();
+    bench.establish(17, 18);
+    bench.ask::<u32>(SERVER, command::DESTROY_ID, abi::DestroyId { response: 0, id: 0 }).unwrap();
+    let id = bench.route("10.0.0.2:7471");
+    bench.connect(id, parameters(19, b"")).unwrap();
+    bench.listen("10.0.0.2:7471", 0);
+    bench.expect(SERVER, ConnectRequest);
+}
+
+#[test]
 fn a_silent_peer_is_asked_sixteen_times() {
     let mut bench = Bench::new();
     bench.loss = 1.0;
