@@ -72,6 +72,13 @@ impl Subnet {
         }
     }
 
+    /// The codes of the logical and physical state. A link that is about to go down shows so.
+    pub(super) fn shown_states(&self, id: PortId) -> (u8, u8) {
+        let port = self.port(id);
+        let state = if self.retraining.contains(&id) { PortState::Down } else { port.state };
+        (state as u8, port.physical_state_in(state))
+    }
+
     /// Takes the port's link down, and up again if it can be.
     pub(super) fn retrain(&mut self, port: PortId) {
         let was_up = self.port(port).neighbor();

@@ -173,7 +173,11 @@ impl Port {
     }
 
     pub fn physical_state(&self) -> u8 {
-        match self.state {
+        self.physical_state_in(self.state)
+    }
+
+    pub(super) fn physical_state_in(&self, state: PortState) -> u8 {
+        match state {
             PortState::Down if self.disabled => physical::DISABLED,
             PortState::Down => physical::POLLING,
             _ => physical::LINK_UP,

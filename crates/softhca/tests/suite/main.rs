@@ -11,5 +11,6 @@ mod layout;
 mod lifecycle;
 mod linking;
 mod pyverbs;
+mod subnets;
 mod sysfs;
 mod verbs_programs;

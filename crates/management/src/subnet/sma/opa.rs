@@ -168,14 +168,9 @@ impl Subnet {
     }
 
     fn port_state(&self, id: PortId) -> PortStateInfo {
-        let port = self.port(id);
-        let width = if port.state == PortState::Down { 0 } else { WIDTH_4X };
-        PortStateInfo {
-            physical_state: port.physical_state(),
-            state: port.state as u8,
-            transmit_width: width,
-            receive_width: width,
-        }
+        let (state, physical_state) = self.shown_states(id);
+        let width = if state == PortState::Down as u8 { 0 } else { WIDTH_4X };
+        PortStateInfo { physical_state, state, transmit_width: width, receive_width: width }
     }
 
     fn opa_switch_info(&mut self, query: Query) -> Answer {

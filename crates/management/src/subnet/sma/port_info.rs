@@ -19,6 +19,7 @@ impl Subnet {
         }
         let mut info = link_info(self.port(id));
         info.local_port = query.port.number;
+        (info.state, info.physical_state) = self.shown_states(id);
         if self.node(id.node).is_end_port(id.number) {
             let endpoint = self.endpoint(id);
             info = PortInfo {
@@ -129,8 +130,6 @@ fn link_info(port: &Port) -> PortInfo {
         extended_speeds_supported: extended(port.supported),
         extended_speeds_enabled: extended(port.enabled),
         extended_speed_active: extended(port.rate),
-        state: port.state as u8,
-        physical_state: port.physical_state(),
         default_physical_state: physical::POLLING,
         neighbor_mtu: port.mtu.code(),
         mtu_cap: Mtu::B4096.code(),
