@@ -74,7 +74,7 @@ impl State {
     #[inline(always)]
     pub fn deliver_connected(
         &mut self,
-        arrival: &Arrival<'_>,
+        arrival: &mut Arrival<'_>,
         is_from: impl FnOnce(&Known) -> bool,
     ) {
         let qpn = arrival.header.destination;
@@ -83,9 +83,11 @@ impl State {
         }
         let Some(qp) = self.qps.get(qpn) else { return self.home.count(Counter::UnknownQp) };
         let Some(path) = &qp.path else { return self.home.count(Counter::QpNotReady) };
-        if !is_from(self.paths.routes.get(path, &self.paths.daemon)) {
+        let known = self.paths.routes.get(path, &self.paths.daemon);
+        if !is_from(known) {
             return self.home.count(Counter::WrongSource);
         }
+        (arrival.origin.lid, arrival.origin.service_level) = (known.route.dlid, path.service_level);
         if self.faults.is_some() {
             return self.deliver_with_faults(qpn, arrival);
         }

@@ -69,14 +69,14 @@ impl State {
                 if header.service == Service::Uc && self.should_hold(link, header) {
                     return false;
                 }
-                let arrival = Arrival {
+                let mut arrival = Arrival {
                     header,
                     payload: frame.body,
                     mtu,
                     origin: Origin::default(),
                     grh: None,
                 };
-                self.deliver_connected(&arrival, |known| known.inbound_tag == tag);
+                self.deliver_connected(&mut arrival, |known| known.inbound_tag == tag);
             }
             (Some(Content::Datagram(envelope, payload)), Ok((ref header, _))) => {
                 return self.take_datagram(link, header, envelope, payload);

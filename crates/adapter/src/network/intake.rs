@@ -79,12 +79,13 @@ impl State {
 
     #[inline(always)]
     fn take_packet(&mut self, envelope: &Envelope, header: &Header, payload: &[u8], length: usize) {
-        let arrival = Arrival { header, payload, mtu: None, origin: Origin::default(), grh: None };
+        let mut arrival =
+            Arrival { header, payload, mtu: None, origin: Origin::default(), grh: None };
         if self.paths.routes.device.ports[0].state != PortState::Active {
             return self.home.count(Counter::NoRoute);
         }
         if header.service != Service::Ud {
-            return self.deliver_connected(&arrival, |known| Flow::leads_back(known, envelope));
+            return self.deliver_connected(&mut arrival, |known| Flow::leads_back(known, envelope));
         }
         let service_level = Origin::roce_service_level(envelope.destination);
         let grh = envelope.grh(length).to_ip_bytes();
