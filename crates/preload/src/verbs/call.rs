@@ -8,6 +8,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 /// Gives what `work` does, or else sets `errno` and gives that.
 #[inline(always)]
 pub fn attempt<T>(verb: &str, work: impl FnOnce() -> Result<T>) -> std::result::Result<T, c_int> {
+    let work = || {
+        // Only an open device knows of faults, so that verb asks for itself.
+        if verb != "ibv_open_device" {
+            adapter::check_call(verb)?;
+        }
+        work()
+    };
     match catch_unwind(AssertUnwindSafe(work)) {
         Ok(Ok(value)) => Ok(value),
         Ok(Err(error)) => Err(refuse(verb, error)),

@@ -146,6 +146,7 @@ pub extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
     or_null("ibv_open_device", || {
         let process = Process::current();
         let (adapter, link) = open_adapter(process)?;
+        adapter::check_call("ibv_open_device")?;
         let events = EventQueue::new()?;
         let command_file = rustix::fs::memfd_create("softhca", rustix::fs::MemfdFlags::CLOEXEC)
             .map_err(Error::from_system("open the device"))?;

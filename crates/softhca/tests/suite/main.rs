@@ -14,3 +14,7 @@ mod pyverbs;
 mod subnets;
 mod sysfs;
 mod verbs_programs;
+mod capture;
+mod faults;
+mod network;
+mod soft_roce;

@@ -53,6 +53,11 @@ pub fn conda() -> PathBuf {
     prefix
 }
 
+/// The Python that has the packages which `scripts/test` took from PyPI.
+pub fn python() -> PathBuf {
+    cache().join("python/bin/python")
+}
+
 /// Root's own cache would be closed to the user that runs the programs.
 fn cache() -> PathBuf {
     if is_root() {

@@ -18,6 +18,12 @@ impl Host {
         ports.map(|port| port["traffic"]["sent_bytes"].as_u64().unwrap()).sum()
     }
 
+    /// One of the first node's counters, named as under `hw_counters`.
+    pub fn counter(&self, name: &str) -> u64 {
+        let path = format!("/sys/class/infiniband/softhca0/ports/1/hw_counters/{name}");
+        self.run(&format!("cat {path}")).start().quietly().succeeds().stdout.trim().parse().unwrap()
+    }
+
     /// Waits until `server`, or anything else in the fabric, listens through `rdma_cm`.
     #[track_caller]
     pub fn wait_for_rdma_listener(&self, server: &Running) {
