@@ -26,7 +26,15 @@ pub fn decode(host: &Host, file: &str, filter: &str, fields: &str) -> Vec<Vec<St
 #[track_caller]
 pub fn assert_whole_connection(packets: &[Vec<String>]) {
     let mut summaries = packets.iter().map(|packet| &packet[0]);
-    for step in ["ConnectRequest", "ConnectReply", "Send Only", "RDMA Read Request", "RDMA Read Response", "RDMA Write", "DisconnectRequest"] {
+    for step in [
+        "ConnectRequest",
+        "ConnectReply",
+        "Send Only",
+        "RDMA Read Request",
+        "RDMA Read Response",
+        "RDMA Write",
+        "DisconnectRequest",
+    ] {
         assert!(summaries.any(|summary| summary.contains(step)), "no {step} in {packets:?}");
     }
 }
@@ -47,7 +55,8 @@ fn a_local_rping_is_all_there() {
     for address in ["127.0.0.1", "::1"] {
         let host = rping("", address);
         host.install(checkout("crates/softhca/tests/python/check_icrcs.py"));
-        let confirmed = host.command(&format!("{} bin/check_icrcs.py all.pcapng", python().display()));
+        let confirmed =
+            host.command(&format!("{} bin/check_icrcs.py all.pcapng", python().display()));
         assert!(confirmed.succeeds().stdout.trim().parse::<u32>().unwrap() > 50);
     }
 }
@@ -58,7 +67,10 @@ fn infiniband_and_its_mads_decode() {
     host.run("sh -c 'smpquery nodeinfo 7 && perfquery'").succeeds();
     let packets = decode(&host, "all.pcapng", "", "infiniband.lrh.dlid _ws.col.Info");
     for summary in ["SubnGet(NodeInfo)", "SubnGetResp(NodeInfo)", "PERF (PortCounters)"] {
-        assert!(packets.iter().any(|packet| packet[0] == "7" && packet[1].contains(summary)), "{packets:?}");
+        assert!(
+            packets.iter().any(|packet| packet[0] == "7" && packet[1].contains(summary)),
+            "{packets:?}"
+        );
     }
 }
 
@@ -77,7 +89,10 @@ fn both_directions_of_the_network_are_there() {
     let (near, far) = Host::linked(1500);
     near.command("softhca up --netdev eth0 --capture all.pcapng").succeeds();
     let rping = "rping -a 192.0.2.1 -C 5 -S 9000 -V";
-    near.rdma_pair(near.run(&format!("{rping} -s")), far.run_with("--netdev eth0", &format!("{rping} -c")));
+    near.rdma_pair(
+        near.run(&format!("{rping} -s")),
+        far.run_with("--netdev eth0", &format!("{rping} -c")),
+    );
     assert_whole_connection(&decode(&near, "all.pcapng", "", "_ws.col.Info"));
 }
 
@@ -105,7 +120,8 @@ fn the_file_is_private_and_survives_a_crash() {
 #[test]
 fn a_file_that_cannot_be_written_is_refused() {
     let host = Host::new();
-    for (file, cause) in [("missing/all.pcapng", "No such file"), ("/dev/null", "not a plain file")] {
+    for (file, cause) in [("missing/all.pcapng", "No such file"), ("/dev/null", "not a plain file")]
+    {
         let message = host.run_with(&format!("--capture {file}"), "true").fails().stderr;
         assert!(message.contains(cause), "{message}");
     }

@@ -20,7 +20,9 @@ fn arrivals(host: &Host, options: &str, awaited: u32) -> (Vec<u32>, u32) {
 #[test]
 fn the_same_seed_repeats_the_same_faults() {
     let host = Host::new();
-    let run = |seed| arrivals(&host, &format!("--fault drop=25% --fault duplicate=10% --seed {seed}"), 0).0;
+    let run = |seed| {
+        arrivals(&host, &format!("--fault drop=25% --fault duplicate=10% --seed {seed}"), 0).0
+    };
     assert!((130..195).contains(&run(1).len()));
     assert_eq!(run(1), run(1));
     assert_ne!(run(1), run(2));
@@ -72,7 +74,8 @@ fn reliable_connections_ride_out_bad_weather_on_both_paths() {
         let before = client.0.counter("retransmissions");
         let (server, program) = paused((&near, "192.0.2.1"), client, "-q 4 -n 6");
         for host in [&near, &far] {
-            host.command("softhca fault drop=2% corrupt=1% duplicate=2% reorder=2% delay=100us").succeeds();
+            host.command("softhca fault drop=2% corrupt=1% duplicate=2% reorder=2% delay=100us")
+                .succeeds();
         }
         assert!(resume(program).stdout.ends_with("verified\n"));
         assert!(server.succeeds().stdout.ends_with("verified\n"));
@@ -98,7 +101,9 @@ fn a_chosen_qp_fails_with_a_chosen_status() {
     assert!(output.stdout.contains("completion: remote access error"));
     assert!(output.stderr.contains("a fault was injected"));
     let broken = struck(|_, qpn| format!("qp={qpn}")).stdout;
-    assert!(broken.contains("Flushed") && broken.contains("event: local work queue catastrophic error"));
+    assert!(
+        broken.contains("Flushed") && broken.contains("event: local work queue catastrophic error")
+    );
 }
 
 #[test]
@@ -113,7 +118,10 @@ fn a_completion_queue_or_the_whole_device_breaks() {
 fn total_loss_or_a_downed_port_exhausts_the_retries() {
     assert!(struck(|_, _| "drop-after=20".into()).stdout.contains("retry counter exceeded"));
     let output = struck(|_, _| "port=down".into());
-    assert!(output.stdout.contains("retry counter exceeded") && output.stdout.contains("event: port error"));
+    assert!(
+        output.stdout.contains("retry counter exceeded")
+            && output.stdout.contains("event: port error")
+    );
     assert!(output.stderr.contains("the port is down"));
 }
 
@@ -139,7 +147,12 @@ fn a_cable_is_pulled_from_a_switch() {
                     Hca 1 \"a\"\n[1] \"s\"[1]\n\nHca 1 \"b\"\n[1] \"s\"[2]\n";
     fs::write(host.path("two.net"), topology).unwrap();
     host.command("softhca up --link opa --topology two.net").succeeds();
-    let is_active = |node| host.run_with(&format!("--node {node}"), "ibv_devinfo").succeeds().stdout.contains("PORT_ACTIVE");
+    let is_active = |node| {
+        host.run_with(&format!("--node {node}"), "ibv_devinfo")
+            .succeeds()
+            .stdout
+            .contains("PORT_ACTIVE")
+    };
     host.command("softhca fault link=s/2:down").succeeds();
     assert!(is_active("a") && !is_active("b"));
     host.command("softhca fault --node b port=up").succeeds();
@@ -149,7 +162,8 @@ fn a_cable_is_pulled_from_a_switch() {
 #[test]
 fn the_nth_call_of_a_verb_fails() {
     let host = Host::isolated();
-    let output = host.run_with("--fault call=ibv_create_qp:3:EPERM", "ibv_srq_pingpong -g 0").fails();
+    let output =
+        host.run_with("--fault call=ibv_create_qp:3:EPERM", "ibv_srq_pingpong -g 0").fails();
     assert!(output.stderr.contains("Couldn't create QP[2]"));
     assert!(output.stderr.contains("ibv_create_qp: a fault was injected"));
     let output = host.run_with("--fault call=ibv_open_device:1", "ibv_devinfo").fails();
@@ -165,7 +179,8 @@ fn a_fault_that_cannot_be_is_refused() {
     let message = host.run_with("--fault loss=1%", "true").fails().stderr;
     assert!(message.contains("The accepted forms are:\n  drop=P%"), "{message}");
     host.command("softhca up").succeeds();
-    for (spec, cause) in [("qp=0x4001:GENERAL_ERR", "no process"), ("link=s/1:down", "no topology")] {
+    for (spec, cause) in [("qp=0x4001:GENERAL_ERR", "no process"), ("link=s/1:down", "no topology")]
+    {
         assert!(host.command(&format!("softhca fault {spec}")).fails().stderr.contains(cause));
     }
 }

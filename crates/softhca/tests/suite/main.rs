@@ -6,15 +6,15 @@
 mod harness;
 
 mod behaviour;
+mod capture;
 mod command_line;
+mod faults;
 mod layout;
 mod lifecycle;
 mod linking;
+mod network;
 mod pyverbs;
 mod subnets;
+mod soft_roce;
 mod sysfs;
 mod verbs_programs;
-mod capture;
-mod faults;
-mod network;
-mod soft_roce;

@@ -10,6 +10,7 @@ use wire::roce::source_port;
 
 const IPV4: [&str; 2] = ["192.0.2.1", "192.0.2.2"];
 const IPV6: [&str; 2] = ["2001:db8::1", "2001:db8::2"];
+const OVER_UCX: &str = "--mca pml ucx --mca pml_ucx_devices any --mca pml_ucx_tls any -x UCX_TLS=rc_verbs,ud_verbs,self";
 /// The pingpongs' and perftest's own, which `transfer` uses too.
 pub const PORT: u16 = 18515;
 
@@ -30,7 +31,8 @@ pub fn transfer(host: &Host, options: &str, own: &str, server: &str) -> Program 
 
 #[track_caller]
 fn verified(near: &Host, far: &Host, [server, client]: [&str; 2], options: &str) -> Output {
-    let (_, output) = pair(transfer(near, options, server, ""), PORT, transfer(far, options, client, server));
+    let (_, output) =
+        pair(transfer(near, options, server, ""), PORT, transfer(far, options, client, server));
     assert!(output.stdout.ends_with("verified\n"));
     output
 }
@@ -39,7 +41,8 @@ fn verified(near: &Host, far: &Host, [server, client]: [&str; 2], options: &str)
 #[track_caller]
 fn across(near: &Host, far: &Host, line: &str, port: Option<u16>) -> Output {
     let sent = || near.bytes_sent() + far.bytes_sent();
-    let (before, server, client) = (sent(), near.run(line), far.run(&format!("{line} {}", IPV4[0])));
+    let (before, server, client) =
+        (sent(), near.run(line), far.run(&format!("{line} {}", IPV4[0])));
     let (server, client) = match port {
         Some(port) => pair(server, port, client),
         None => near.rdma_pair(server, client),
@@ -116,7 +119,8 @@ fn rping() {
     let (near, far) = hosts(1500);
     for address in [IPV4[0], IPV6[0]] {
         let rping = format!("rping -a {address} -C 20 -S 4000 -V");
-        let (_, client) = near.rdma_pair(near.run(&format!("{rping} -s")), far.run(&format!("{rping} -c -v")));
+        let (_, client) =
+            near.rdma_pair(near.run(&format!("{rping} -s")), far.run(&format!("{rping} -c -v")));
         assert!(client.stdout.contains("rdma-ping-19"));
         assert!(far.run(&format!("{rping} -c")).fails().stderr.contains("RDMA_CM_EVENT_REJECTED"));
     }
@@ -142,7 +146,8 @@ fn ucx() {
     let (near, far) = hosts(1500);
     for transports in ["rc_verbs,ud_verbs", "ud_verbs"] {
         for test in ["tag_bw", "ucp_put_bw", "ucp_get"] {
-            let line = format!("env UCX_TLS={transports} ucx_perftest -t {test} -s 65536 -n 50 -w 5");
+            let line =
+                format!("env UCX_TLS={transports} ucx_perftest -t {test} -s 65536 -n 50 -w 5");
             assert!(across(&near, &far, &line, Some(13337)).stdout.contains("Final:"));
         }
     }
@@ -162,7 +167,7 @@ fn mpirun_on_two_hosts() {
          --bind-to none --mca mpi_yield_when_idle 1 --mca btl self {} {}",
         IPV4[0],
         IPV4[1],
-        crate::stacks::OVER_UCX,
+        OVER_UCX,
         program.display()
     );
     let output = near.run(&line).succeeds();
@@ -204,7 +209,9 @@ fn processes_share_the_port_as_they_come_and_go() {
     let client = transfer(&far, "-n 1000000 -s 100", IPV4[1], IPV4[0]).start();
     client.wait_for_output("under way");
     for _ in 0..3 {
-        let run = |host: &Host, port, server| host.run(&format!("ibv_uc_pingpong -c -e -g 1 -n 50 -p {port} {server}")).start();
+        let run = |host: &Host, port, server| {
+            host.run(&format!("ibv_uc_pingpong -c -e -g 1 -n 50 -p {port} {server}")).start()
+        };
         let servers = [5001, 5002, 5003].map(|port| (port, run(&near, port, "")));
         let clients = servers.each_ref().map(|(port, server)| {
             server.wait_for_listener(*port);
@@ -220,13 +227,24 @@ fn processes_share_the_port_as_they_come_and_go() {
 
 /// Runs `work` under a capture of the link, which Scapy and tshark must accept. Returns the given
 /// fields of each packet.
-fn captured<T>(near: &Host, far: &Host, fields: &str, work: impl FnOnce() -> T) -> (T, Vec<Vec<String>>) {
+fn captured<T>(
+    near: &Host,
+    far: &Host,
+    fields: &str,
+    work: impl FnOnce() -> T,
+) -> (T, Vec<Vec<String>>) {
     without_offloads([near, far]);
-    let capture = near.privileged("dumpcap -i eth0 -B 32 -f 'udp port 4791 or udp port 9' -w - >link.pcapng").start();
+    let capture = near
+        .privileged("dumpcap -i eth0 -B 32 -f 'udp port 4791 or udp port 9' -w - >link.pcapng")
+        .start();
     let mark = |word: &str| {
         capture.wait_until("the capture has caught up", || {
-            far.command(&format!("bash -c 'echo {word} >/dev/udp/{}/9'", IPV4[0])).start().quietly().wait();
-            fs::read(near.path("link.pcapng")).is_ok_and(|file| file.windows(word.len()).any(|at| at == word.as_bytes()))
+            far.command(&format!("bash -c 'echo {word} >/dev/udp/{}/9'", IPV4[0]))
+                .start()
+                .quietly()
+                .wait();
+            fs::read(near.path("link.pcapng"))
+                .is_ok_and(|file| file.windows(word.len()).any(|at| at == word.as_bytes()))
         });
     };
     mark("beginning");
@@ -246,14 +264,19 @@ fn captured<T>(near: &Host, far: &Host, fields: &str, work: impl FnOnce() -> T) 
 fn each_queue_pair_has_the_source_port_that_linux_would_give_it() {
     let (near, far) = hosts(1500);
     let fields = "infiniband.bth.destqp udp.srcport ip.dsfield ip.ttl";
-    let (output, packets) = captured(&near, &far, fields, || verified(&near, &far, IPV4, "-q 64 -n 1 -s 3001"));
+    let (output, packets) =
+        captured(&near, &far, fields, || verified(&near, &far, IPV4, "-q 64 -n 1 -s 3001"));
     let ports: BTreeSet<_> = packets.iter().map(|packet| &packet[1]).collect();
     assert!(ports.len() > 56, "{ports:?}");
     for line in output.stdout.lines().filter(|line| line.starts_with("QP")) {
-        let ends: Vec<_> = line.split(' ').filter_map(|word| word.parse().ok().map(Qpn::new)).collect();
+        let ends: Vec<_> =
+            line.split(' ').filter_map(|word| word.parse().ok().map(Qpn::new)).collect();
         let port = source_port(0, ends[0], ends[1]).to_string();
         for end in ends {
-            assert!(packets.iter().any(|packet| packet[..2] == [end.to_string(), port.clone()]), "{line}");
+            assert!(
+                packets.iter().any(|packet| packet[..2] == [end.to_string(), port.clone()]),
+                "{line}"
+            );
         }
     }
     assert!(packets.iter().all(|packet| packet[2..] == ["0x68", "17"]));
@@ -267,9 +290,11 @@ fn a_flow_label_chooses_the_source_port_unless_that_is_taken() {
     let squatter = far.command(&format!("python3 -c \"{script}\"")).start();
     squatter.wait_for_output("bound");
     let fields = "ipv6.src udp.srcport ipv6.flow ipv6.tclass ipv6.hlim";
-    let (_, packets) = captured(&near, &far, fields, || verified(&near, &far, IPV6, "-n 1 -s 9001 -f 0x12345"));
+    let (_, packets) =
+        captured(&near, &far, fields, || verified(&near, &far, IPV6, "-n 1 -s 9001 -f 0x12345"));
     let headers: BTreeSet<_> = packets.iter().map(|packet| packet.join(" ")).collect();
-    let expected = ["2001:db8::1 58177 0x012345 0x00000068 17", "2001:db8::2 58178 0x012345 0x00000068 17"];
+    let expected =
+        ["2001:db8::1 58177 0x012345 0x00000068 17", "2001:db8::2 58178 0x012345 0x00000068 17"];
     assert_eq!(Vec::from_iter(headers), expected);
 }
 
@@ -294,7 +319,15 @@ fn bad_datagrams_are_counted_and_harm_nothing() {
     far.administer("ip address add 192.0.2.3/24 dev eth0");
     far.install(checkout("crates/softhca/tests/python/bad_datagrams.py"));
     far.command(&format!("bad_datagrams.py 192.0.2.3 {} {qpn}", IPV4[0])).succeeds();
-    for kind in ["malformed", "bad_icrc", "wrong_source", "unknown_qp", "wrong_service", "wrong_pkey", "wrong_qkey"] {
+    for kind in [
+        "malformed",
+        "bad_icrc",
+        "wrong_source",
+        "unknown_qp",
+        "wrong_service",
+        "wrong_pkey",
+        "wrong_qkey",
+    ] {
         wait_until(kind, || near.counter(&format!("drop_{kind}")) >= 10);
     }
     wait_until("the client has finished", || {
@@ -348,7 +381,8 @@ fn a_dead_peer_gives_a_retry_error() {
     let (near, far) = hosts(1500);
     let server = near.run("ib_write_bw -x 1 -F -u 12 --run_infinitely").start();
     server.wait_for_listener(PORT);
-    let client = far.run(&format!("ib_write_bw -x 1 -F -u 12 --run_infinitely {}", IPV4[0])).start();
+    let client =
+        far.run(&format!("ib_write_bw -x 1 -F -u 12 --run_infinitely {}", IPV4[0])).start();
     client.wait_until("it has sent", || far.bytes_sent() > 0);
     drop(server);
     assert!(client.wait().stderr.contains("IBV_WC_RETRY_EXC_ERR"));

@@ -18,14 +18,17 @@ impl Bench {
     fn boot() -> Self {
         let host = Host::isolated();
         host.compile("transfer", "cc -O2 transfer.c -libverbs");
-        let shell = format!("sh -c 'echo booted; exec busybox nc -ll -p {SHELL_PORT} -e /bin/bash'");
+        let shell =
+            format!("sh -c 'echo booted; exec busybox nc -ll -p {SHELL_PORT} -e /bin/bash'");
         let line = format!("{} --here -- {shell}", checkout("scripts/rxe-guest").display());
         let cache = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("rxe-guest");
         let guest = host.privileged(&line).env("RXE_GUEST_CACHE", cache).timeout(600).start();
         guest.wait_for_output("booted");
         host.command("softhca up --netdev rxetap0").succeeds();
         let bench = Self { host, _guest: guest };
-        crate::harness::wait_until("the guest answers", || bench.linux("true").start().wait().status.success());
+        crate::harness::wait_until("the guest answers", || {
+            bench.linux("true").start().wait().status.success()
+        });
         bench
     }
 
@@ -41,16 +44,28 @@ impl Bench {
 
     /// Runs a server and its client with softhca as each in turn. The commands are made from the
     /// IP version's index, the program's own address and the server's.
-    fn in_both_roles(&self, through_cm: bool, command: impl Fn(usize, &str, Option<&str>) -> String) {
+    fn in_both_roles(
+        &self,
+        through_cm: bool,
+        command: impl Fn(usize, &str, Option<&str>) -> String,
+    ) {
         for version in 0..2 {
             let (ours, linuxs) = (OURS[version], LINUXS[version]);
             let server = self.host.run(&command(version, ours, None)).start();
-            if through_cm { self.host.wait_for_rdma_listener(&server) } else { server.wait_for_listener(PORT) }
+            if through_cm {
+                self.host.wait_for_rdma_listener(&server)
+            } else {
+                server.wait_for_listener(PORT)
+            }
             let linux = self.linux(&command(version, linuxs, Some(ours))).succeeds();
             assert!(!(server.succeeds().stdout + &linux.stderr).contains("invalid data"));
 
             let server = self.linux(&command(version, linuxs, None)).start();
-            let listeners = if through_cm { "rdma resource show cm_id".into() } else { format!("ss -l -t sport {PORT}") };
+            let listeners = if through_cm {
+                "rdma resource show cm_id".into()
+            } else {
+                format!("ss -l -t sport {PORT}")
+            };
             self.linux(&format!("until {listeners} | grep LISTEN; do sleep 0.1; done")).succeeds();
             let client = self.host.run(&command(version, ours, Some(linuxs))).succeeds();
             assert!(!(server.succeeds().stderr + &client.stdout).contains("invalid data"));
@@ -65,11 +80,14 @@ fn softhca_and_linux_serve_each_other() {
     for kind in ["rc", "uc", "ud", "srq"] {
         bench.in_both_roles(false, |version, own, server| {
             // These programs meet over IPv4, whichever GIDs they use.
-            let server = server.map_or("", |_| if OURS.contains(&own) { LINUXS[0] } else { OURS[0] });
+            let server =
+                server.map_or("", |_| if OURS.contains(&own) { LINUXS[0] } else { OURS[0] });
             format!("ibv_{kind}_pingpong -c -e -n 50 -g {} {server}", version + 1)
         });
     }
-    bench.in_both_roles(false, |_, own, server| format!("transfer -q 3 -n 3 {own} {PORT} {}", server.unwrap_or_default()));
+    bench.in_both_roles(false, |_, own, server| {
+        format!("transfer -q 3 -n 3 {own} {PORT} {}", server.unwrap_or_default())
+    });
     bench.in_both_roles(true, |_, own, server| {
         let role = if server.is_some() { "-c" } else { "-s" };
         format!("rping {role} -a {} -C 10 -S 3000 -V", server.unwrap_or(own))
