@@ -37,6 +37,13 @@ def last_figures(report: str) -> list[float]:
     return [float(figure) for figure in lines[-1].replace(",", " ").split()]
 
 
+def perftest_figure(report: str, unit: str) -> float:
+    figures = last_figures(report)
+    if unit == MICROSECONDS:
+        return figures[4]  # the median
+    return figures[3] * MIB_IN_GB if unit == GIGABYTES_PER_SECOND else figures[4]
+
+
 def perftest(
     line: str, unit: str, ends: Ends = ONE_HOST, own_options: tuple[str, str] = ("", "")
 ) -> Measurement:
@@ -47,10 +54,7 @@ def perftest(
         command = f'"$SOFTHCA" run {ends.fabric} -- {line} -F -p {port}'
         server = f"{ends.server} {pinned(0)} {command} {own_options[0]}"
         client = f"{ends.client} {pinned(1)} {command} {own_options[1]} {ends.address}"
-        figures = last_figures(pair(server, port, client))
-        if unit == MICROSECONDS:
-            return figures[4]  # the median
-        return figures[3] * MIB_IN_GB if unit == GIGABYTES_PER_SECOND else figures[4]
+        return perftest_figure(pair(server, port, client), unit)
 
     return run
 

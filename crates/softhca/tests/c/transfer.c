@@ -116,6 +116,7 @@ static void print_events(void) {
     while (!ibv_get_async_event(context, &event)) {
         printf("event: %s\n", ibv_event_type_str(event.event_type));
         ibv_ack_async_event(&event);
+        if (event.event_type == IBV_EVENT_CQ_ERR) _exit(1);
     }
 }
 
@@ -125,7 +126,7 @@ static void await_completions(void) {
         int found = ibv_poll_cq(cq, 1, &wc);
         CHECK(found >= 0);
         if (found && wc.status) printf("completion: %s\n", ibv_wc_status_str(wc.status)), exit(1);
-        if (!found) usleep(10);
+        if (!found) print_events(), usleep(10);
         left -= found;
     }
 }

@@ -81,7 +81,8 @@ fn omni_path_decodes_and_keeps_its_whole_lids() {
     let packets = decode(&host, "all.pcapng", "", "frame.comment");
     assert!(packets.len() > 10 && packets.iter().all(|packet| packet[0].ends_with("DLID 0x10001")));
     host.run("opainfo").succeeds();
-    assert!(!decode(&host, "all.pcapng", "opa.mad", "frame.len").is_empty());
+    let summaries = decode(&host, "all.pcapng", "", "_ws.col.Info").concat();
+    assert!(summaries.iter().any(|summary| summary.contains("PerfGetResp(PortStatus)")));
 }
 
 #[test]

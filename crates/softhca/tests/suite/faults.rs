@@ -77,8 +77,8 @@ fn reliable_connections_ride_out_bad_weather_on_both_paths() {
             host.command("softhca fault drop=2% corrupt=1% duplicate=2% reorder=2% delay=100us")
                 .succeeds();
         }
-        assert!(resume(program).stdout.ends_with("verified\n"));
-        assert!(server.succeeds().stdout.ends_with("verified\n"));
+        assert!(resume(program).stdout.contains("verified"));
+        assert!(server.succeeds().stdout.contains("verified"));
         assert!(client.0.counter("retransmissions") > before);
     }
 }

@@ -49,6 +49,10 @@ impl Host {
         let hosts = (Self::inside(near), Self::inside(far));
         hosts.0.configure_interface(1, mtu);
         hosts.1.configure_interface(2, mtu);
+        for host in [&hosts.0, &hosts.1] {
+            let is_up = || host.administer("ip link show eth0").contains("state UP");
+            super::wait_until("the link is up", is_up);
+        }
         hosts
     }
 

@@ -92,6 +92,9 @@ CASE_FOR(LOCAL, a_local_violation_fails_only_the_requester) {
         OK(post(WORK(.opcode = row.opcode, .list = &source, .count = 1, .flags = 0)));
         SENT(LOC_PROT_ERR);
         EXPECT_STATE(ERR);
+        /* The packets before the bad byte may have landed, inside the region. */
+        if (row.opcode == READ && row.mistake == PAST_END)
+            expect_anything(4 * KIB + 1, row.length - 1);
     }
     ON(B) {
         EXPECT_STATE(RTS);
