@@ -14,7 +14,7 @@ mod lifecycle;
 mod linking;
 mod network;
 mod pyverbs;
-mod subnets;
 mod soft_roce;
+mod subnets;
 mod sysfs;
 mod verbs_programs;
