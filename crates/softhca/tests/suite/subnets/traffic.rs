@@ -1,6 +1,7 @@
 //! Verbs traffic on InfiniBand.
 
 use super::{Lab, TWO_SWITCHES, assert_has, field};
+use crate::behaviour::{self, Side};
 use crate::harness::{Host, free_port, pair};
 use std::fs;
 
@@ -99,6 +100,12 @@ fn hosts_in_different_partitions_cannot_talk() {
         assert_has(&sender.wait().stdout, &["retry counter exceeded"]);
         assert!(!receiver.has_ended());
     }
+    let port = free_port();
+    let write = format!("ib_write_bw --pkey_index=1 -u 10 -n 20 -p {port}");
+    let target = lab.on("d", &write).start();
+    target.wait_for_listener(port);
+    assert_has(&lab.on("b", &format!("{write} localhost")).fails().stderr, &["Failed status 12"]);
+
     lab.on("b", "perfquery -t 50 4").fails();
     lab.wait_for_manager("a trap told of the wrong key", || lab.log().contains("num:257"));
 }
@@ -129,4 +136,25 @@ fn rdma_cm_connects_to_the_node_that_listens() {
     let before = lab.counter(4, 1, "PortRcvData");
     lab.rping("d", "b");
     assert!(lab.counter(4, 1, "PortRcvData") > before + 10 * 60_000);
+}
+
+#[test]
+fn a_multicast_reaches_another_node() {
+    let lab = Lab::managed(TWO_SWITCHES);
+    let line = "stdbuf -oL mckey -m 239.1.2.3 -b 127.0.0.1 -C 5";
+    let receiver = lab.on("c", line).start();
+    receiver.wait_for_output("receiving data transfers");
+    lab.on("a", &format!("{line} -s")).succeeds();
+    receiver.succeeds();
+    assert_eq!(lab.counter(1, 1, "PortMulticastXmitPkts"), 5);
+}
+
+mod between_nodes {
+    use super::*;
+
+    behaviour::every_group!(|group| {
+        let lab = Lab::managed(TWO_SWITCHES);
+        let on = |options| Side { host: &lab.host, options, address: "lid" };
+        behaviour::check(on("--node a"), on("--node c"), group);
+    });
 }
