@@ -73,6 +73,8 @@ fn link(archive: &Path, version_script: &Path, library: &Path, release: bool) {
         .args(["-shared", "-Wl,-soname,libibverbs.so.1", "-Wl,--gc-sections", "-Wl,-Bsymbolic"])
         // The engine thread outlives `dlclose`, so its code must too.
         .arg("-Wl,-z,nodelete,-z,defs,-z,now,-z,noexecstack")
+        // See crates/preload/src/hooks/closing.rs.
+        .arg("-Wl,--wrap=close,--wrap=getrandom,--defsym=close=softhca_close")
         .args(release.then_some("-Wl,--strip-debug"))
         .args(["-Xlinker", "--version-script", "-Xlinker"])
         .arg(version_script)

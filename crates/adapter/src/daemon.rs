@@ -5,6 +5,7 @@ use crate::{Error, ProgramMemory, Result};
 use host::control::{self, Connection};
 use host::doorbell::Doorbell;
 use host::faults::Orders;
+use host::kept::keep;
 use host::protocol::{
     DeviceDescription, LinkOffer, MemberId, NodeId, QpBlock, Reply, Request, Route,
 };
@@ -36,7 +37,10 @@ fn unexpected() -> Error {
 
 impl Daemon {
     pub fn connect() -> Result<Self> {
-        Connection::to_fabric().map(Self).map_err(Error::from_system("reach the fabric's daemon"))
+        Connection::to_fabric()
+            .map(keep)
+            .map(Self)
+            .map_err(Error::from_system("reach the fabric's daemon"))
     }
 
     /// Becomes a member. Also returns the socket for notices, and the faults that are in force.
@@ -89,7 +93,7 @@ impl Daemon {
             Ok((Reply::Refused { errno, cause }, _)) => {
                 Err(Error::new(Errno::from_raw_os_error(errno), cause))
             }
-            Ok(answer) => Ok(answer),
+            Ok((reply, theirs)) => Ok((reply, theirs.into_iter().map(keep).collect())),
             Err(Errno::CONNRESET) => Err(Error::new(Errno::IO, "the fabric's daemon has gone")),
             Err(errno) => Err(Error::from_system("talk to the fabric's daemon")(errno)),
         }

@@ -9,7 +9,7 @@ pub struct Doorbell(OwnedFd);
 
 impl Doorbell {
     pub fn new() -> Result<Self> {
-        eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map(Self)
+        eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map(Self::from)
     }
 
     #[cold]
@@ -26,7 +26,7 @@ impl Doorbell {
 
 impl From<OwnedFd> for Doorbell {
     fn from(eventfd: OwnedFd) -> Self {
-        Self(eventfd)
+        Self(crate::kept::keep(eventfd))
     }
 }
 

@@ -8,6 +8,7 @@ pub mod environment;
 pub mod faults;
 pub mod files;
 pub mod interfaces;
+pub mod kept;
 pub mod memory;
 pub mod narrow;
 pub mod process;

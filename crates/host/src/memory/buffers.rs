@@ -26,7 +26,7 @@ impl SharedBuffers {
         let end = self.end.checked_add(length as u64).ok_or(Errno::NOMEM)?;
         let memfd = match &mut self.memfd {
             Some(memfd) => memfd,
-            none => none.insert(empty_memfd("softhca-buffers")?),
+            none => none.insert(crate::kept::keep(empty_memfd("softhca-buffers")?)),
         };
         ftruncate(&memfd, end).map_err(|_| Errno::NOMEM)?;
         let rights = ProtFlags::READ | ProtFlags::WRITE;

@@ -92,7 +92,8 @@ pub struct AddressSpace {
 impl AddressSpace {
     pub fn open() -> Result<Self> {
         let maps = rustix::fs::open("/proc/self/maps", OFlags::CLOEXEC, Mode::empty())?;
-        let mut space = Self { maps, answers_queries: false, populates: false };
+        let mut space =
+            Self { maps: crate::kept::keep(maps), answers_queries: false, populates: false };
         let here = std::ptr::from_ref(&space).addr() as u64;
         space.answers_queries = space.query(here).is_some();
         space.populates = populate(here..here + 1, false).is_ok();

@@ -12,7 +12,10 @@ pub const BUFFER_BYTES: usize = 8 << 20;
 
 /// Makes a socket, and gives its wildcard address.
 pub fn create() -> Result<(OwnedFd, IpAddr)> {
-    let socket = |family| net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
+    let socket = |family| {
+        net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
+            .map(crate::kept::keep)
+    };
     match socket(AddressFamily::INET6) {
         Err(Errno::AFNOSUPPORT) => Ok((socket(AddressFamily::INET)?, Ipv4Addr::UNSPECIFIED.into())),
         socket => {

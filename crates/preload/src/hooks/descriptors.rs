@@ -125,9 +125,12 @@ pub unsafe extern "C-unwind" fn ioctl(
 }
 
 macro_rules! duplicating {
-    ($($name:ident($($argument:ident: $type:ty),*) if $copies:expr;)*) => {$(
+    ($($name:ident($($argument:ident: $type:ty),*) if $copies:expr $(, onto $target:expr)?;)*) => {$(
         #[unsafe(no_mangle)]
         pub unsafe extern "C-unwind" fn $name(original: c_int, $($argument: $type),*) -> c_int {
+            $(if host::kept::is_kept($target) {
+                return fail(Errno::BUSY);
+            })?
             // SAFETY: the arguments are the program's, under libc's contract.
             let result = unsafe { next::$name()(original, $($argument),*) };
             if result >= 0 && $copies { table::duplicated(original, result) } else { result }
@@ -137,8 +140,8 @@ macro_rules! duplicating {
 
 duplicating! {
     dup() if true;
-    dup2(copy: c_int) if true;
-    dup3(copy: c_int, flags: c_int) if true;
+    dup2(copy: c_int) if true, onto copy;
+    dup3(copy: c_int, flags: c_int) if true, onto copy;
     fcntl(command: c_int, argument: usize) if matches!(command, libc::F_DUPFD | libc::F_DUPFD_CLOEXEC);
     fcntl64(command: c_int, argument: usize) if matches!(command, libc::F_DUPFD | libc::F_DUPFD_CLOEXEC);
 }

@@ -28,6 +28,7 @@ macro_rules! next {
     )*};
 }
 
+mod closing;
 mod descriptors;
 mod device;
 mod line;

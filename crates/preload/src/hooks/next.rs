@@ -53,6 +53,9 @@ next! {
     recv: fn(c_int, Opaque, usize, c_int) -> isize;
     write: fn(c_int, *const c_void, usize) -> isize;
     ioctl: fn(c_int, c_ulong, Opaque) -> c_int;
+    close: fn(c_int) -> c_int;
+    close_range: fn(c_uint, c_uint, c_int) -> c_int;
+    closefrom: fn(c_int) -> ();
     dup: fn(c_int) -> c_int;
     dup2: fn(c_int, c_int) -> c_int;
     dup3: fn(c_int, c_int, c_int) -> c_int;

@@ -149,6 +149,7 @@ pub extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
         adapter::check_call("ibv_open_device")?;
         let events = EventQueue::new()?;
         let command_file = rustix::fs::memfd_create("softhca", rustix::fs::MemfdFlags::CLOEXEC)
+            .map(host::kept::keep)
             .map_err(Error::from_system("open the device"))?;
         let context = ibv_context {
             device,

@@ -59,7 +59,7 @@ impl EventQueue {
 
     fn counting_in(counter: rustix::io::Result<OwnedFd>) -> Result<Arc<Self>> {
         let counter = counter.map_err(Error::from_system("make a descriptor for events"))?;
-        Ok(Arc::new(Self { counter, pending: Mutex::default() }))
+        Ok(Arc::new(Self { counter: host::kept::keep(counter), pending: Mutex::default() }))
     }
 
     pub fn descriptor(&self) -> c_int {

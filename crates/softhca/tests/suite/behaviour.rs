@@ -2,7 +2,7 @@
 //!
 //! Other modules run the same cases between hosts and between nodes, with [`every_group`].
 
-use crate::harness::{Host, conda};
+use crate::harness::{Host, Running, conda};
 
 /// Where one of the two processes runs.
 #[derive(Clone, Copy)]
@@ -26,19 +26,35 @@ pub fn newest_verbs() -> String {
     format!("-I'{prefix}/include' -L'{prefix}/lib' -Wl,--allow-shlib-undefined -libverbs")
 }
 
+pub fn install(host: &Host) -> &Host {
+    let sources = "behaviour/*.c behaviour/cases/*.c";
+    host.compile("behaviour", &format!("cc -O1 {sources} {}", newest_verbs()))
+}
+
+/// Starts sides A and B of `program`, which is `behaviour` or a command that ends in it.
+pub fn start(program: &str, a: Side, b: Side, cases: &str) -> [Running; 2] {
+    let socket = b.host.path("rendezvous");
+    let start = |side: Side, name: &str| {
+        let line = format!("{program} {name} {} {} {cases}", socket.display(), side.address);
+        // Each case has a time limit of its own.
+        install(side.host).run_with(side.options, &line).timeout(86_400).start()
+    };
+    let b = start(b, "b");
+    b.wait_for_output("listening");
+    [start(a, "a"), b]
+}
+
 /// Runs the cases whose names begin with `cases`, which may come after the program's flags.
 #[track_caller]
 pub fn check(a: Side, b: Side, cases: &str) {
-    let build = format!("cc -O1 behaviour/*.c behaviour/cases/*.c {}", newest_verbs());
-    let socket = b.host.path("rendezvous");
-    let program = |side: Side, name: &str| {
-        let line = format!("behaviour {name} {} {} {cases}", socket.display(), side.address);
-        side.host.compile("behaviour", &build).run_with(side.options, &line).timeout(3600)
-    };
-    let (a, b) = (program(a, "a"), program(b, "b").start());
-    b.wait_for_output("listening");
-    a.succeeds();
-    b.succeeds();
+    finish(start("behaviour", a, b, cases));
+}
+
+#[track_caller]
+pub fn finish(sides: [Running; 2]) {
+    for output in sides.map(Running::wait) {
+        assert!(output.status.success());
+    }
 }
 
 /// Defines a test for each group of cases about traffic. `$run` takes the group's name.

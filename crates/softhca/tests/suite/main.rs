@@ -16,5 +16,6 @@ mod network;
 mod pyverbs;
 mod soft_roce;
 mod subnets;
+mod reliability;
 mod sysfs;
 mod verbs_programs;
