@@ -9,7 +9,7 @@
 use crate::device::State;
 use crate::{Adapter, Error, Event, Result};
 use host::control::Connection;
-use host::protocol::Notice;
+use host::protocol::{MemberId, Notice};
 use host::shared::Attention;
 use host::thread::now;
 use rustix::event::{PollFd, PollFlags, poll};
@@ -26,6 +26,8 @@ const TICK_PER_TIMER: Duration = Duration::from_micros(1);
 const LINGER: Duration = Duration::from_micros(50);
 /// Ticks go on for this long after the last activity, so that a busy program need not ask for them.
 const QUIET_TICKS: u32 = 10;
+/// How soon to try again for a link that could not be taken.
+const LINK_RETRY: Duration = Duration::from_millis(20);
 /// A program that has left packets waiting, perhaps to spin on its memory, is doubted this long.
 const WARINESS: Duration = Duration::from_millis(200);
 
@@ -69,6 +71,7 @@ impl Pulse {
 /// Returns once peers can tell that this member lives.
 pub fn start(adapter: &'static Adapter, notices: Connection) -> Result {
     let mut engine = Engine {
+        unanswered: Vec::new(),
         adapter,
         notices: Some(notices),
         next_tick: now(),
@@ -101,6 +104,8 @@ struct Engine {
     quiet_ticks: u32,
     /// Until then, packets from the network wake the engine even while the program polls.
     wary_until: Duration,
+    /// Peers whose link could not be taken, for want of descriptors or memory. They are waiting.
+    unanswered: Vec<MemberId>,
 }
 
 impl Engine {
@@ -201,6 +206,8 @@ impl Engine {
     /// Waits for the doorbell, a notice or, if asked, a packet from the network, and acts on
     /// notices. Returns whether the bell rang or a packet came.
     fn wait(&mut self, timeout: Option<Duration>, for_packets: bool) -> bool {
+        let retry = (!self.unanswered.is_empty()).then_some(LINK_RETRY);
+        let timeout = timeout.into_iter().chain(retry).min();
         let doorbell = &self.adapter.home.doorbell;
         let mut sources: smallvec::SmallVec<[PollFd; 3]> =
             smallvec::smallvec![PollFd::new(doorbell, PollFlags::IN)];
@@ -217,20 +224,31 @@ impl Engine {
         if rang {
             doorbell.silence();
         }
-        if noticed {
+        if noticed || retry.is_some() {
             self.work(Self::take_notices);
         }
         rang || arrived
     }
 
     fn take_notices(&mut self, state: &mut State) {
+        let paths = &mut state.paths;
+        self.unanswered.retain(|&peer| paths.links.reach_member(peer, &paths.daemon).is_none());
         while let Some(notices) = &self.notices {
-            match notices.try_receive() {
+            match notices.try_salvage() {
                 Ok((Notice::Link(offer), descriptors)) => {
-                    state.paths.links.accept(offer, descriptors);
+                    if state.paths.links.accept(offer, descriptors).is_none() {
+                        crate::report(
+                            "a peer has to wait",
+                            "this process is out of descriptors or memory",
+                        );
+                        self.unanswered.push(offer.peer);
+                    }
                 }
                 Ok((Notice::Orders(orders), _)) => state.obey(orders),
-                Ok((Notice::Departed(peer), _)) => state.drop_link(peer),
+                Ok((Notice::Departed(peer), _)) => {
+                    self.unanswered.retain(|&other| other != peer);
+                    state.drop_link(peer);
+                }
                 Ok((Notice::Port { port, change }, _)) => {
                     (state.sink)(Event::Port { port, change })
                 }
@@ -241,11 +259,10 @@ impl Engine {
                     }
                 }
                 Err(Errno::AGAIN) => break,
-                // The link that could not be taken is asked for again when it is needed.
-                Err(Errno::MFILE) => {}
                 Err(_) => {
                     // A forked child closes this descriptor by its number, so it must stay open.
                     std::mem::forget(self.notices.take());
+                    self.unanswered.clear();
                     state.fail("the fabric's daemon has gone");
                 }
             }

@@ -88,6 +88,13 @@ impl Connection {
         self.collect(RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT)
     }
 
+    /// Like [`try_receive`](Self::try_receive), but if this process has no room for a message's
+    /// descriptors, it gets the message without them instead of `MFILE`.
+    pub fn try_salvage<T: DeserializeOwned>(&self) -> Result<(T, Vec<OwnedFd>)> {
+        let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
+        self.collect_or(flags, Ok(()))
+    }
+
     /// Like [`try_receive`](Self::try_receive), but leaves the message in the socket.
     pub fn try_peek<T: DeserializeOwned>(&self) -> Result<(T, Vec<OwnedFd>)> {
         self.collect(RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT | RecvFlags::PEEK)
@@ -130,6 +137,14 @@ impl Connection {
     }
 
     fn collect<T: DeserializeOwned>(&self, flags: RecvFlags) -> Result<(T, Vec<OwnedFd>)> {
+        self.collect_or(flags, Err(Errno::MFILE))
+    }
+
+    fn collect_or<T: DeserializeOwned>(
+        &self,
+        flags: RecvFlags,
+        without_room: Result<()>,
+    ) -> Result<(T, Vec<OwnedFd>)> {
         let mut bytes = [0; LONGEST_INLINE];
         let mut space = [MaybeUninit::uninit(); ANCILLARY_SPACE];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
@@ -143,7 +158,8 @@ impl Connection {
             }
         }
         if received.flags.contains(ReturnFlags::CTRUNC) {
-            return Err(Errno::MFILE);
+            without_room?;
+            descriptors.clear();
         }
         let message = match &bytes[..received.bytes] {
             [] => return Err(Errno::CONNRESET),

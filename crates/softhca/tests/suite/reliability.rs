@@ -235,22 +235,20 @@ fn another_user_cannot_plant_the_directory_or_the_library() {
 fn two_versions_keep_apart() {
     let host = Host::new();
     let (ours, theirs) = (env!("SOFTHCA_LIBRARY_HASH"), "0123456789abcdef");
-    host.command(&format!(
-        "sh -c 'cp bin/softhca bin/newer; sed -i s/{ours}/{theirs}/g bin/newer'"
-    ))
-    .succeeds();
+    host.command(&format!("sh -c 'sed s/{ours}/{theirs}/g bin/softhca >newer; chmod +x newer'"))
+        .succeeds();
     let port = crate::harness::free_port();
     let pingpong = format!("ibv_rc_pingpong -c -g 0 -p {port}");
     let server = host.run(&pingpong).start();
     server.wait_for_listener(port);
 
-    let roots = ["softhca", "newer"].map(|command| {
+    let roots = ["softhca", "./newer"].map(|command| {
         host.command(&format!("{command} run -- printenv SOFTHCA_ROOT LD_PRELOAD"))
             .succeeds()
             .stdout
     });
     assert!(roots[0].lines().all(|line| !roots[1].contains(line)), "{roots:?}");
-    host.command("newer down").succeeds();
+    host.command("./newer down").succeeds();
     host.run(&format!("{pingpong} 127.0.0.1")).succeeds();
     server.succeeds();
 }

@@ -245,22 +245,19 @@ CASE(running_out_of_descriptors_is_emfile_and_no_more) {
     expect_connection_works();
 }
 
-CASE(a_connection_made_without_spare_descriptors_fails_or_works_but_never_hangs) {
-    MAKE(IMPATIENT);
+CASE(a_peer_without_spare_descriptors_is_reached_once_it_has_some) {
+    MAKE();
     int spare[8];
     ON(B) {
         for (size_t i = 0; i < COUNT(spare); i++) spare[i] = dup(0);
         OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){64, 64}));
         while (dup(0) >= 0) continue;
     }
-    exchange(&self, &peer, sizeof peer);
-    ON(A) {
-        advance_to(IBV_QPS_RTS);
-        DO(RETRY_EXC_ERR);
-    }
+    connect_endpoint();
+    ON(B) RECEIVE();
+    ON(A) POST(), expect_no_completion(send_cq);
     ON(B)
         for (size_t i = 0; i < COUNT(spare); i++) close(spare[i]);
-    setup.timeout = 17;
-    reconnect();
-    expect_connection_works();
+    ON(A) SENT(SUCCESS);
+    ON(B) RECEIVED(SUCCESS), EXPECT_COPY(0, 8, 0);
 }
