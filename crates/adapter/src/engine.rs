@@ -9,7 +9,7 @@
 use crate::device::State;
 use crate::{Adapter, Error, Event, Result};
 use host::control::Connection;
-use host::protocol::{MemberId, Notice};
+use host::protocol::Notice;
 use host::shared::Attention;
 use host::thread::now;
 use rustix::event::{PollFd, PollFlags, poll};
@@ -71,7 +71,7 @@ impl Pulse {
 /// Returns once peers can tell that this member lives.
 pub fn start(adapter: &'static Adapter, notices: Connection) -> Result {
     let mut engine = Engine {
-        unanswered: Vec::new(),
+        owes_links: false,
         adapter,
         notices: Some(notices),
         next_tick: now(),
@@ -104,8 +104,7 @@ struct Engine {
     quiet_ticks: u32,
     /// Until then, packets from the network wake the engine even while the program polls.
     wary_until: Duration,
-    /// Peers whose link could not be taken, for want of descriptors or memory. They are waiting.
-    unanswered: Vec<MemberId>,
+    owes_links: bool,
 }
 
 impl Engine {
@@ -200,13 +199,14 @@ impl Engine {
         state.resources.placement.on_engine = true;
         let result = job(self, &mut state);
         state.resources.placement.on_engine = false;
+        self.owes_links = !state.paths.links.unanswered.is_empty() && state.fatal.is_none();
         result
     }
 
     /// Waits for the doorbell, a notice or, if asked, a packet from the network, and acts on
     /// notices. Returns whether the bell rang or a packet came.
     fn wait(&mut self, timeout: Option<Duration>, for_packets: bool) -> bool {
-        let retry = (!self.unanswered.is_empty()).then_some(LINK_RETRY);
+        let retry = self.owes_links.then_some(LINK_RETRY);
         let timeout = timeout.into_iter().chain(retry).min();
         let doorbell = &self.adapter.home.doorbell;
         let mut sources: smallvec::SmallVec<[PollFd; 3]> =
@@ -231,22 +231,17 @@ impl Engine {
     }
 
     fn take_notices(&mut self, state: &mut State) {
-        let paths = &mut state.paths;
-        self.unanswered.retain(|&peer| paths.links.reach_member(peer, &paths.daemon).is_none());
+        for peer in state.paths.links.unanswered.clone() {
+            state.paths.links.reach_member(peer, &state.paths.daemon);
+        }
         while let Some(notices) = &self.notices {
             match notices.try_salvage() {
                 Ok((Notice::Link(offer), descriptors)) => {
-                    if state.paths.links.accept(offer, descriptors).is_none() {
-                        crate::report(
-                            "a peer has to wait",
-                            "this process is out of descriptors or memory",
-                        );
-                        self.unanswered.push(offer.peer);
-                    }
+                    state.paths.links.accept(offer, descriptors);
                 }
                 Ok((Notice::Orders(orders), _)) => state.obey(orders),
                 Ok((Notice::Departed(peer), _)) => {
-                    self.unanswered.retain(|&other| other != peer);
+                    state.paths.links.unanswered.retain(|&other| other != peer);
                     state.drop_link(peer);
                 }
                 Ok((Notice::Port { port, change }, _)) => {
@@ -262,7 +257,6 @@ impl Engine {
                 Err(_) => {
                     // A forked child closes this descriptor by its number, so it must stay open.
                     std::mem::forget(self.notices.take());
-                    self.unanswered.clear();
                     state.fail("the fabric's daemon has gone");
                 }
             }

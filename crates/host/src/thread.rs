@@ -6,6 +6,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::thread::{Timespec, gettid, nanosleep, sched_yield};
 use std::cell::Cell;
 use std::mem::MaybeUninit;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::Duration;
 use std::{io, ptr};
@@ -26,13 +27,14 @@ pub fn spawn_deaf(name: &str, work: impl FnOnce() + Send + 'static) -> io::Resul
 /// Makes the calling thread the member's face: peers address memory through its id, which unlike
 /// the process id dies at `exec`, and the kernel marks `identity` when it does.
 ///
-/// The thread must not use the C library's robust mutexes.
+/// A process has one such thread, which must not use the C library's robust mutexes.
 pub fn stand_for(identity: &'static Identity) {
     // The kernel's `robust_list_head`, then one entry that points back at it.
-    let list: &mut [usize; 4] = Box::leak(Box::default());
-    let (head, entry) =
-        (list.as_ptr().expose_provenance(), ptr::from_ref(&list[3]).expose_provenance());
-    *list = [entry, identity.thread.as_ptr().expose_provenance().wrapping_sub(entry), 0, head];
+    // It is not on the heap, where LeakSanitizer would report it.
+    static LIST: [AtomicUsize; 4] = [const { AtomicUsize::new(0) }; 4];
+    let [head, entry] = [0, 3].map(|index| LIST[index].as_ptr().expose_provenance());
+    let words = [entry, identity.thread.as_ptr().expose_provenance().wrapping_sub(entry), 0, head];
+    LIST.iter().zip(words).for_each(|(slot, word)| slot.store(word, Relaxed));
     // SAFETY: the list and the word that it leads to are never freed.
     unsafe { libc::syscall(libc::SYS_set_robust_list, head, 3 * size_of::<usize>()) };
 

@@ -54,6 +54,8 @@ pub fn run(options: Options) -> Result<ExitCode> {
         // Last, because sanitizers must be first, and other wrappers call on to ours.
         .env("LD_PRELOAD", join(&variable("LD_PRELOAD"), library.as_os_str()))
         .env("LD_LIBRARY_PATH", join(directory, &variable("LD_LIBRARY_PATH")))
+        // AddressSanitizer otherwise refuses to follow a preloaded library. Ours has no allocator.
+        .env("ASAN_OPTIONS", join("verify_asan_link_order=0".as_ref(), &variable("ASAN_OPTIONS")))
         .env(FABRIC_VARIABLE, options.fabric.name.to_string())
         .env(environment::SOCKET, options.fabric.name.socket())
         .env(environment::NODE, node.0.to_string())

@@ -86,11 +86,18 @@ pub struct Links {
     links: Vec<Link>,
     /// For each block of QP numbers that has been sent to: its owner's link, and its ordinal there.
     by_block: Box<[Option<(u16, u8)>; QpBlock::COUNT]>,
+    /// Peers whose link could not be taken, for want of descriptors. The engine keeps trying.
+    pub unanswered: Vec<MemberId>,
 }
 
 impl Links {
     pub fn new(home: &'static Home) -> Self {
-        Self { home, links: Vec::new(), by_block: Box::new([None; QpBlock::COUNT]) }
+        Self {
+            home,
+            links: Vec::new(),
+            unanswered: Vec::new(),
+            by_block: Box::new([None; QpBlock::COUNT]),
+        }
     }
 
     #[inline(always)]
@@ -121,10 +128,21 @@ impl Links {
     }
 
     pub fn reach_member(&mut self, peer: MemberId, daemon: &Daemon) -> Option<LinkId> {
-        self.position(peer).or_else(|| {
-            let (offer, descriptors) = daemon.link(peer).ok()?;
-            self.accept(offer, descriptors)
+        self.position(peer).or_else(|| match daemon.link(peer) {
+            Ok((offer, descriptors)) => self.accept(offer, descriptors),
+            Err(error) if error.errno() == rustix::io::Errno::MFILE => self.put_off(peer),
+            Err(_) => None,
         })
+    }
+
+    #[cold]
+    fn put_off(&mut self, peer: MemberId) -> Option<LinkId> {
+        if !self.unanswered.contains(&peer) {
+            crate::report("a peer has to wait", "this process is out of descriptors");
+            self.unanswered.push(peer);
+            self.home.doorbell.ring();
+        }
+        None
     }
 
     pub fn position(&self, peer: MemberId) -> Option<LinkId> {
@@ -136,7 +154,10 @@ impl Links {
         if let Some(existing) = self.position(offer.peer) {
             return Some(existing);
         }
-        let [segment, board, doorbell] = descriptors.try_into().ok()?;
+        let Ok([segment, board, doorbell]) = <[OwnedFd; 3]>::try_from(descriptors) else {
+            return self.put_off(offer.peer);
+        };
+        self.unanswered.retain(|&peer| peer != offer.peer);
         let LinkEnd { outbox, inbox } = LinkEnd::map(segment, self.home.member, offer.peer).ok()?;
         self.links.push(Link {
             home: self.home,
