@@ -1,25 +1,38 @@
 //! Describes this process's objects for `softhca status`.
 
+use crate::Adapter;
 use crate::device::State;
 use crate::paths::Paths;
 use crate::queue_pairs::Qp;
 use crate::resources::Resources;
 use host::protocol::Reach;
-use host::protocol::status::{Depth, Objects, QpPeer, QpStatus, RegionStatus};
+use host::protocol::status::{Depth, DmaHandleStatus, Objects, QpPeer, QpStatus, RegionStatus};
 use transport::{Receives, Region};
 use wire::Key;
+
+impl Adapter {
+    /// Shows a DMA handle in `softhca status`, until the result is given back.
+    pub fn list_dma_handle(&self, handle: DmaHandleStatus) -> usize {
+        self.lock().resources.dma_handles.insert(handle)
+    }
+
+    pub fn unlist_dma_handle(&self, listing: usize) {
+        self.lock().resources.dma_handles.remove(listing);
+    }
+}
 
 impl State {
     pub fn objects(&mut self) -> Objects {
         let Self { qps, resources, paths, .. } = self;
         let listed_qps = qps.iter().take(Objects::LONGEST_LIST);
         let listed_regions = resources.keys.regions().take(Objects::LONGEST_LIST);
+        let listed_handles = resources.dma_handles.iter().take(Objects::LONGEST_LIST);
         Objects {
             qp_count: qps.iter().count() as u32,
             region_count: resources.keys.regions().count() as u32,
             qps: listed_qps.map(|qp| describe_qp(qp, resources, paths)).collect(),
             regions: listed_regions.map(describe_region).collect(),
-            dma_handles: Vec::new(),
+            dma_handles: listed_handles.map(|(_, handle)| handle.clone()).collect(),
         }
     }
 }

@@ -153,6 +153,10 @@ impl Region {
     }
 }
 
+/// UCX 1.22 fences with this read. On mlx5 it names a region of its own, and on other devices it
+/// sends the placeholder key all the same. The read touches no memory, and gives zeros.
+const UCX_FENCE: (Key, u64, u32, Access) = (Key(0xff), 0, 8, Access::REMOTE_READ);
+
 /// Finds the memory that a peer's request names, and makes sure that touching it is safe.
 #[inline]
 pub(crate) fn resolve_remote(
@@ -162,7 +166,10 @@ pub(crate) fn resolve_remote(
     needed: Access,
     owner: (Pd, Qpn),
 ) -> Result<Span, Denial> {
-    let region = device.region(remote.key).ok_or(Denial::Unknown(remote.key))?;
+    let Some(region) = device.region(remote.key) else {
+        let is_fence = (remote.key, remote.address, length, needed) == UCX_FENCE;
+        return is_fence.then_some(Span { address: 0, length }).ok_or(Denial::Unknown(remote.key));
+    };
     let span = region.grant_remote(remote, length, needed, owner)?;
     prepare(device, remote.key, &region, span, needed, true)?;
     Ok(span)

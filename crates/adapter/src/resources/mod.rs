@@ -10,6 +10,7 @@ use crate::verbs::queues::FileIdentity;
 use crate::{Cookie, Error, Event, Result};
 use completion_queue::{CompletionQueue, Pushed};
 use host::memory::SharedBuffers;
+use host::protocol::status::DmaHandleStatus;
 use keys::Keys;
 use placement::Placement;
 use rustc_hash::FxHashMap;
@@ -79,6 +80,7 @@ pub struct Resources {
     pub srqs: Slab<SharedQueue>,
     pub xrcds: Slab<XrcDomain>,
     pub xrc_queues: FxHashMap<u32, (Xrcd, SrqBinding)>,
+    pub dma_handles: Slab<DmaHandleStatus>,
     pub buffers: SharedBuffers,
     pub placement: Placement,
     pub news: Vec<News>,
@@ -95,6 +97,7 @@ impl Resources {
             srqs: Slab::new(),
             xrcds: Slab::new(),
             xrc_queues: FxHashMap::default(),
+            dma_handles: Slab::new(),
             buffers: SharedBuffers::default(),
             placement: Placement::new()?,
             news: Vec::new(),

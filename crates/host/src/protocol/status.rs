@@ -124,12 +124,9 @@ pub struct RegionStatus {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DmaHandleStatus {
-    pub handle: u32,
-    pub cpu: Option<u32>,
+    pub cpu: Option<u16>,
     pub processing_hint: Option<u8>,
-    /// `volatile` or `persistent`.
-    pub memory: Option<String>,
-    pub regions: u32,
+    pub persistent: Option<bool>,
 }
 
 /// An `rdma_cm` identifier.

@@ -7,6 +7,7 @@ use super::context::Context;
 use super::object::{Hold, Kind, Object, Owned, Rank, destroy};
 use abi::*;
 use adapter::{Adapter, Error, Result, require};
+use host::protocol::status::DmaHandleStatus;
 use libc::c_int;
 use rustix::io::Errno;
 use rustix::thread::{CpuSet, sched_getaffinity};
@@ -17,6 +18,7 @@ const LAST_HINT: u8 = 3;
 pub struct DmaHandle {
     pub cpu: Option<u16>,
     pub hold: Hold,
+    listing: usize,
 }
 
 impl Kind for DmaHandle {
@@ -24,8 +26,10 @@ impl Kind for DmaHandle {
     const NAME: &str = "DMA handle";
     const RANK: Rank = Rank::Foundation;
 
-    fn destroy(&self, _: &Adapter) -> Result {
-        self.hold.check_unused(Self::NAME, "memory region")
+    fn destroy(&self, adapter: &Adapter) -> Result {
+        self.hold.check_unused(Self::NAME, "memory region")?;
+        adapter.unlist_dma_handle(self.listing);
+        Ok(())
     }
 }
 
@@ -49,8 +53,15 @@ pub extern "C" fn ibv_alloc_dmah(
         );
         let cpu = (comp_mask & cpu != 0).then(|| allowed_cpu(cpu_id as usize)).transpose()?;
         require!(comp_mask & hint == 0 || ph <= LAST_HINT, INVAL, "ph is {ph}, above {LAST_HINT}");
-        let handle = DmaHandle { cpu, hold: Hold::default() };
-        Ok(Object::create(&context.session()?, handle, |_| ibv_dmah { context: context.c() }))
+        let session = context.session()?;
+        let listing = session.adapter.list_dma_handle(DmaHandleStatus {
+            cpu,
+            processing_hint: (comp_mask & hint != 0).then_some(ph),
+            persistent: (comp_mask & memory_type != 0)
+                .then_some(tph_mem_type == IBV_TPH_MEM_TYPE_PM),
+        });
+        let handle = DmaHandle { cpu, hold: Hold::default(), listing };
+        Ok(Object::create(&session, handle, |_| ibv_dmah { context: context.c() }))
     })
 }
 

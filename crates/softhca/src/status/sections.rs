@@ -146,14 +146,12 @@ fn dma_handles(status: &FabricStatus) -> Table {
     let rows = each(status, |objects| &objects.dma_handles).map(|(pid, handle)| {
         [
             pid,
-            handle.handle.to_string(),
             or_dash(handle.cpu),
             or_dash(handle.processing_hint),
-            or_dash(handle.memory.as_ref()),
-            handle.regions.to_string(),
+            or_dash(handle.persistent.map(|is| if is { "persistent" } else { "volatile" })),
         ]
     });
-    Table::new(&["PID>", "DMAH>", "CPU>", "HINT>", "MEMORY", "MRS>"], rows)
+    Table::new(&["PID>", "CPU>", "HINT>", "MEMORY"], rows)
 }
 
 pub fn endpoints(status: &FabricStatus) -> Table {
