@@ -1,7 +1,7 @@
 //! Stands in for the kernel's RDMA netlink, which would show the host's real devices.
 //!
-//! The program gets a user-to-user netlink socket. What `rdma dev` and `rdma link` ask is answered
-//! by sending to that socket's own address. libnl's requests fail, so librdmacm turns to sysfs.
+//! The program gets a user-to-user netlink socket. What `rdma dev`, `rdma link` and UCX ask is
+//! answered by sending to that socket's own address. librdmacm is refused, and turns to sysfs.
 
 use super::table::{self, Kind};
 use super::{fail, line, next, shielded};
@@ -66,6 +66,29 @@ pub unsafe extern "C-unwind" fn sendto(
         let request = std::slice::from_raw_parts(start.cast(), length);
         shielded(|| serve(BorrowedFd::borrow_raw(descriptor), request))
             .map_or_else(fail, |()| length as isize)
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn sendmsg(
+    descriptor: c_int,
+    message: *const libc::msghdr,
+    flags: c_int,
+) -> isize {
+    // SAFETY: the arguments are the program's, under libc's contract.
+    unsafe {
+        if message.is_null() || !matches!(table::look_up(descriptor), Some((Kind::Netlink, _))) {
+            return next::sendmsg()(descriptor, message, flags);
+        }
+        shielded(|| {
+            let pieces = (0..(*message).msg_iovlen).map(|index| *(*message).msg_iov.add(index));
+            let request: Vec<u8> = (pieces.filter(|piece| piece.iov_len > 0))
+                .flat_map(|piece| std::slice::from_raw_parts(piece.iov_base.cast(), piece.iov_len))
+                .copied()
+                .collect();
+            serve(BorrowedFd::borrow_raw(descriptor), &request).map(|()| request.len() as isize)
+        })
+        .unwrap_or_else(fail)
     }
 }
 

@@ -62,6 +62,7 @@ next! {
     fcntl: fn(c_int, c_int, usize) -> c_int;
     fcntl64: fn(c_int, c_int, usize) -> c_int;
     socket: fn(c_int, c_int, c_int) -> c_int;
+    sendmsg: fn(c_int, *const libc::msghdr, c_int) -> isize;
     sendto: fn(c_int, *const c_void, usize, c_int, *const c_void, libc::socklen_t) -> isize;
     usleep: fn(c_uint) -> c_int;
 }

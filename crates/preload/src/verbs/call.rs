@@ -25,8 +25,7 @@ pub fn attempt<T>(verb: &str, work: impl FnOnce() -> Result<T>) -> std::result::
 #[cold]
 fn refuse(verb: &str, error: Error) -> c_int {
     let errno = error.errno();
-    // This is how programs find the unused entries of a table.
-    if errno != Errno::NODATA {
+    if !super::routine::is_routine(verb, &error) {
         adapter::report(verb, &error);
     }
     drop(error);

@@ -26,6 +26,7 @@ mod queries;
 mod queue_pairs;
 mod regions;
 mod requests;
+mod routine;
 mod shared_queues;
 mod turn;
 mod windows;
