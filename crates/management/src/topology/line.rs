@@ -103,6 +103,9 @@ pub fn parse(text: &str) -> Result<Line<'_>, String> {
     } else if is(&["Chassis", "Non-Chassis", "Hostname"]) {
         // The headings of `ibnetdiscover --grouping`.
         return Ok(Line::Nothing);
+    } else if is(&["ibwarn"]) || text.contains("query_smp.c:") {
+        // Its complaints about nodes that did not answer, saved along with its output.
+        return Ok(Line::Nothing);
     } else if is(&["do"]) {
         return Err("ibsim's console commands cannot be run; remove this line".into());
     } else if is(&["include"]) {

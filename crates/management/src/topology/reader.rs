@@ -111,7 +111,8 @@ impl Reader {
         let contents = self.contents(path, read_file, depth);
         let contents = contents.map_err(|cause| self.records.error(included_at, cause))?;
         let text = String::from_utf8_lossy(&contents);
-        for (text, line) in text.trim_start_matches('\u{feff}').lines().zip(1..) {
+        let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
+for (text, line) in lines.zip(1..) {
             let place = Place { file, line };
             let outcome = match line::parse(text) {
                 Ok(Line::Nothing) => Ok(()),

@@ -53,6 +53,8 @@ fn ibnetdiscover_output_gives_names_addresses_and_rates() {
 fn the_way_a_file_was_saved_changes_nothing() {
     for saved in [
         DISCOVERED.replace('\n', "\r\n"),
+        DISCOVERED.replace('\n', "\r"),
+        format!("ibwarn: [7] mad_rpc: failed\nsrc/query_smp.c:195; umad (DR path)\n{DISCOVERED}"),
         DISCOVERED.replace('\t', "  "),
         DISCOVERED.replace('\n', " \n\n  # a remark\n  "),
         format!("\u{feff}{}", DISCOVERED.trim_end()),

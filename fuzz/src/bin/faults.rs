@@ -1,0 +1,7 @@
+//! Fault specifications.
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|text: &str| {
+    let parsed = text.parse::<host::faults::Spec>();
+    assert_eq!(parsed, format!(" {text}\n").parse());
+});
