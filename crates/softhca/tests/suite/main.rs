@@ -18,6 +18,7 @@ mod rdma_cm;
 mod reliability;
 mod soft_roce;
 mod stacks;
+mod random_walk;
 mod subnets;
 mod sysfs;
 mod verbs_programs;
