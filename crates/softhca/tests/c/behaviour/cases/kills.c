@@ -8,6 +8,13 @@
 #define SOURCE 0
 #define LANDING (SIZE / 2)
 
+/* Between hosts, a process keeps up to this many sockets for the sake of their source ports. */
+#define SOURCE_PORTS 128
+
+static bool is_on_this_host(struct card other) {
+    return memcmp(&self.gid, &other.gid, sizeof other.gid) == 0;
+}
+
 static size_t random_length(void) {
     return 8 << random() % 15;
 }
@@ -63,7 +70,7 @@ static void be_the_victim(struct card survivor, int report, int phase) {
     end_conversation();
     if (phase == 0) die_within(2000000);
     open_device();
-    MAKE(.memory = memory, .size = SIZE);
+    MAKE(.memory = memory, .size = SIZE, .timeout = 9);
     peer = survivor;
     advance_to(IBV_QPS_RTS);
     for (int i = 0; i < 4; i++) offer_receive();
@@ -130,6 +137,7 @@ CASE(a_survivor_gets_an_error_and_keeps_its_other_connections) {
         if (round == 0) before = usage();
         if (round < options.rounds) kill_one(round);
     }
+    if (!is_on_this_host(bystander)) before.descriptors += SOURCE_PORTS;
     /* The last death may still be on its way here. */
     while (usage().descriptors > before.descriptors || usage().mappings > before.mappings + 8)
         relax();
@@ -164,7 +172,7 @@ CASE(a_stopped_peer_blocks_no_verb_and_its_work_finishes_later) {
     MAKE(.size = SIZE);
     exchange(&self, &peer, sizeof peer);
     /* On one host, a stop may last longer than all retries together. */
-    if (memcmp(&self.gid, &peer.gid, sizeof peer.gid) == 0) setup.timeout = 8, setup.retries = 1;
+    if (is_on_this_host(peer)) setup.timeout = 8, setup.retries = 1;
     connect_endpoint();
     for (int i = 0; i < 8; i++) offer_receive();
     volatile uint8_t *done = buffer + SIZE - 1;

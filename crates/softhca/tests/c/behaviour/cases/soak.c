@@ -5,6 +5,9 @@
 
 enum { SLOTS = 16, SLOT = 64 * KIB, SOURCE = SLOTS * SLOT, COUNTER = SOURCE + 2 * SLOT };
 
+/* Connections enough to fill the pool of sockets that give packets their source ports. */
+enum { WARM_UP = 300 };
+
 struct step {
     enum ibv_wr_opcode opcode;
     size_t from, length;
@@ -63,7 +66,8 @@ CASE(no_wrong_byte_and_no_growth) {
     open_device();
     struct usage warm = {};
     unsigned long connections = 0;
-    for (time_t start = time(NULL), elapsed = 0; elapsed <= options.rounds; connections++) {
+    for (time_t start = time(NULL), elapsed = 0;
+         elapsed <= options.rounds || connections < 2 * WARM_UP; connections++) {
         open_device();
         CONNECT(.memory = buffer, .size = size, .mtu = IBV_MTU_256 + random() % 3, .timeout = 15,
                 .with_srq = random() % 2, .with_channel = random() % 2);
@@ -72,7 +76,7 @@ CASE(no_wrong_byte_and_no_growth) {
         close_endpoint();
         elapsed = time(NULL) - start;
         SHARE(A, elapsed);
-        if (!warm.threads && elapsed > options.rounds / 4) warm = usage();
+        if (!warm.threads && elapsed > options.rounds / 4 && connections >= WARM_UP) warm = usage();
     }
     uint64_t theirs;
     exchange(&increments, &theirs, sizeof theirs);
@@ -80,7 +84,7 @@ CASE(no_wrong_byte_and_no_growth) {
 
     struct usage last = usage();
     printf("%lu connections, %lu MiB checked\n", connections, bytes / MIB);
-    report("after a quarter", warm);
+    report("once warm", warm);
     report("at the end", last);
     CHECK_EQUAL(last.descriptors, warm.descriptors);
     CHECK(last.mappings <= warm.mappings + 4 &&
