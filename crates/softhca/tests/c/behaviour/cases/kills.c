@@ -128,7 +128,7 @@ CASE(a_survivor_gets_an_error_and_keeps_its_other_connections) {
     struct ibv_qp *lasting = qp;
     struct ibv_mr *region = mr;
     struct card bystander = peer;
-    struct usage before;
+    struct usage before = {};
     for (int round = 0; round <= options.rounds; round++) {
         qp = lasting, mr = region, peer = bystander, send_cq = qp->send_cq, recv_cq = qp->recv_cq;
         ON(B) offer_receive();
