@@ -24,12 +24,14 @@ const TICK: Duration = Duration::from_millis(1);
 const TICK_PER_TIMER: Duration = Duration::from_micros(1);
 /// Waking costs more than this, so the engine waits this long for more work before it sleeps.
 const LINGER: Duration = Duration::from_micros(50);
+/// A yield that takes this long has met a thread that does not yield.
+const LONG_ABSENCE: Duration = Duration::from_micros(500);
 /// Ticks go on for this long after the last activity, so that a busy program need not ask for them.
 const QUIET_TICKS: u32 = 10;
 /// How soon to try again for a link that could not be taken.
 const LINK_RETRY: Duration = Duration::from_millis(20);
 /// A program that has left packets waiting, perhaps to spin on its memory, is doubted this long.
-const WARINESS: Duration = Duration::from_millis(200);
+const WARINESS: Duration = Duration::from_millis(100);
 
 /// What the program's threads and the engine tell each other without the lock.
 #[derive(Debug, Default)]
@@ -77,6 +79,7 @@ pub fn start(adapter: &'static Adapter, notices: Connection) -> Result {
         next_tick: now(),
         quiet_ticks: 0,
         wary_until: Duration::ZERO,
+        crowded_until: Duration::ZERO,
     };
     let identity = &adapter.home.board.identity;
     host::thread::spawn_deaf("softhca", move || {
@@ -104,6 +107,8 @@ struct Engine {
     quiet_ticks: u32,
     /// Until then, packets from the network wake the engine even while the program polls.
     wary_until: Duration,
+    /// Until then, the engine takes it that it shares its CPU with a thread that spins.
+    crowded_until: Duration,
     owes_links: bool,
 }
 
@@ -120,9 +125,13 @@ impl Engine {
         let Adapter { home, pulse, .. } = self.adapter;
         home.board.set_attention(Attention::Awake);
         let polls = pulse.polls.load(Relaxed);
-        let mut leave_at = if linger { now() + LINGER } else { Duration::ZERO };
+        let mut leave_at = if linger { self.end_of_lingering() } else { Duration::ZERO };
+        let mut idle_since = None;
         loop {
             let time = now();
+            if idle_since.is_some_and(|since| time > since + LONG_ABSENCE) {
+                self.crowded_until = time + WARINESS;
+            }
             let tick_due = time >= self.next_tick;
             if tick_due {
                 self.wait(Some(Duration::ZERO), false);
@@ -140,10 +149,11 @@ impl Engine {
                 }
                 (!handed_over && state.progress(), handed_over)
             });
+            idle_since = (!worked).then_some(time);
             if handed_over {
                 return true;
             } else if worked {
-                leave_at = now() + LINGER;
+                leave_at = self.end_of_lingering();
             } else if time >= leave_at {
                 return false;
             }
@@ -151,6 +161,13 @@ impl Engine {
                 rustix::thread::sched_yield();
             }
         }
+    }
+
+    /// Beside a thread that keeps its CPU, a yield costs a time slice; a sleeper gets it back at once.
+    fn end_of_lingering(&self) -> Duration {
+        Some(now())
+            .filter(|&time| time >= self.crowded_until)
+            .map_or(Duration::ZERO, |time| time + LINGER)
     }
 
     /// Keeps out of the way while the program polls. Returns whether the doorbell rang.

@@ -7,6 +7,8 @@ use std::time::Duration;
 
 const SMALLEST: u32 = 2;
 const INITIAL: u32 = 32;
+/// A large window opens in steps of this, because packets cost less in whole trains.
+const QUANTUM: u32 = 16;
 const SHORTEST_PROBE: Duration = Duration::from_micros(500);
 const LONGEST_PROBE: Duration = Duration::from_secs(1);
 
@@ -63,7 +65,8 @@ impl CongestionWindow {
 
     /// How many more packets may be put in flight.
     pub fn room(&self) -> u32 {
-        self.size.saturating_sub((self.launched - self.landed) as u32)
+        let room = self.size.saturating_sub((self.launched - self.landed) as u32);
+        if self.size >= 8 * QUANTUM { room - room % QUANTUM } else { room }
     }
 
     /// For [`Patience::ProbeAfter`](crate::Patience::ProbeAfter).

@@ -119,6 +119,7 @@ impl Network {
         let (memory, count) = (self.home.memory, packet.mtu.packets(packet.length));
         let mut rest = Spans::from_slice(packet.payload);
         let mut headers = [0; Header::MAX_LENGTH];
+        self.transmitter.reserve(count as usize, packet.length as usize);
         for index in 0..count {
             let length = packet.mtu.bytes().min(packet.length - index * packet.mtu.bytes());
             let padding = length.next_multiple_of(4) - length;

@@ -64,7 +64,9 @@ impl Control {
         let hops = &c_int::from(envelope.hop_limit.max(1)).to_ne_bytes();
         if let IpAddr::V4(source) = envelope.source.to_ip() {
             control.put(IPPROTO_IP, libc::IP_PKTINFO, &[interface, &source.octets(), &[0; 4]]);
-            control.put(IPPROTO_IP, libc::IP_TOS, &[class]);
+            if envelope.traffic_class != 0 {
+                control.put(IPPROTO_IP, libc::IP_TOS, &[class]);
+            }
             control.put(IPPROTO_IP, libc::IP_TTL, &[hops]);
         } else {
             control.put(IPPROTO_IPV6, libc::IPV6_PKTINFO, &[&envelope.source.0, interface]);

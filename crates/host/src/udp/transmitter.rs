@@ -10,10 +10,11 @@ use rustix::io::{Errno, Result, retry_on_intr};
 use smallvec::SmallVec;
 use std::ops::Range;
 use wire::Qpn;
+use wire::packet::Header;
 use wire::roce::{Envelope, ICRC_LENGTH};
 
 /// Small enough to stay in cache, and for the peer to start on one lot while we fill the next.
-const BUFFER_BYTES: usize = 136 << 10;
+const BUFFER_BYTES: usize = 200 << 10;
 const MOST_TRAINS: usize = 16;
 /// The limits of segmentation offload.
 const MOST_SEGMENTS: usize = 64;
@@ -71,6 +72,14 @@ impl Transmitter {
             set_option(&port, libc::IPPROTO_UDP, libc::UDP_SEGMENT, &0).is_ok()
         });
         Ok(port)
+    }
+
+    /// Makes room for `packets` with `payload` bytes in all, so that no flush breaks their train.
+    #[inline]
+    pub fn reserve(&mut self, packets: usize, payload: usize) {
+        if self.used() + payload + packets * (Header::MAX_LENGTH + ICRC_LENGTH) > BUFFER_BYTES {
+            self.flush();
+        }
     }
 
     /// Queues a packet for the QP `destination`. `fill` writes the `length` bytes before its ICRC.

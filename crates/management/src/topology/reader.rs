@@ -112,7 +112,7 @@ impl Reader {
         let contents = contents.map_err(|cause| self.records.error(included_at, cause))?;
         let text = String::from_utf8_lossy(&contents);
         let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
-for (text, line) in lines.zip(1..) {
+        for (text, line) in lines.zip(1..) {
             let place = Place { file, line };
             let outcome = match line::parse(text) {
                 Ok(Line::Nothing) => Ok(()),

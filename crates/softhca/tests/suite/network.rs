@@ -2,6 +2,7 @@
 
 use crate::behaviour::{Side, check, every_group};
 use crate::harness::{Host, Output, Program, checkout, pair, python, wait_until};
+use crate::stacks::OVER_UCX;
 use rustix::process::Signal;
 use std::collections::BTreeSet;
 use std::fs;
@@ -10,7 +11,6 @@ use wire::roce::source_port;
 
 const IPV4: [&str; 2] = ["192.0.2.1", "192.0.2.2"];
 const IPV6: [&str; 2] = ["2001:db8::1", "2001:db8::2"];
-const OVER_UCX: &str = "--mca pml ucx --mca pml_ucx_devices any --mca pml_ucx_tls any -x UCX_TLS=rc_verbs,ud_verbs,self";
 /// The pingpongs' and perftest's own, which `transfer` uses too.
 pub const PORT: u16 = 18515;
 
