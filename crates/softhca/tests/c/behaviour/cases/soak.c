@@ -74,6 +74,8 @@ CASE(no_wrong_byte_and_no_growth) {
         for (int i = random() % 8; i >= 0; i--) burst(random() % 2);
         meet();
         close_endpoint();
+        /* Once warm, a long run takes rests, in which the library's threads fall asleep. */
+        if (elapsed > 10 && connections > WARM_UP) usleep(random() % 60000);
         elapsed = time(NULL) - start;
         SHARE(A, elapsed);
         if (!warm.threads && elapsed > options.rounds / 4 && connections >= WARM_UP) warm = usage();
