@@ -3,6 +3,7 @@
 use super::{Lab, TWO_SWITCHES, assert_has, field};
 use crate::behaviour::{self, Side};
 use crate::harness::{Host, free_port, pair};
+use rustix::process::Signal;
 use std::fs;
 
 impl Lab {
@@ -128,6 +129,45 @@ fn opensm_routes_round_a_disabled_link() {
     lab.ask(&format!("ibportstate 11 {exit} enable"));
     let state = || lab.ask(&format!("smpquery portinfo 11 {exit}"));
     lab.wait_for_manager("the link was active", || field(&state(), "\nLinkState") == "Active");
+}
+
+#[test]
+fn a_connection_outlives_the_link_that_it_was_using() {
+    let lab = Lab::managed(TWO_SWITCHES);
+    let exit = lab.exit_towards_c();
+    let port = free_port();
+    // Events keep the two from spinning, and the count outlasts the test.
+    let line = format!("ibv_rc_pingpong --events --chk --iters 100000000 -p {port}");
+    let server = lab.on("c", &line).start();
+    server.wait_for_listener(port);
+    let client = lab.on("a", &format!("{line} localhost")).start();
+    let flows_by = |exit| {
+        let enough = lab.counter(11, exit, "PortXmitData") + 1_000_000;
+        client.wait_until("data flowed", || lab.counter(11, exit, "PortXmitData") > enough);
+    };
+    flows_by(exit);
+    // Stopped, it cannot use up its retries before a slow manager has acted.
+    server.signal(Signal::STOP);
+    client.signal(Signal::STOP);
+    lab.host.command(&format!("softhca fault link=left/{exit}:down")).succeeds();
+    lab.wait_for_manager("it swept again", || lab.log().matches("SUBNET UP").count() > 1);
+    server.signal(Signal::CONT);
+    client.signal(Signal::CONT);
+    flows_by(8 - exit);
+}
+
+#[test]
+fn programs_hear_what_the_manager_does_to_their_port() {
+    let mut lab = Lab::new("", &TWO_SWITCHES.replace("# lid 2\n", "\n"));
+    let watcher = lab.on("b", "stdbuf -oL ibv_asyncwatch").start();
+    watcher.wait_for_output("async event FD");
+    lab.start_manager("");
+    for event in ["LID_CHANGE", "SM_CHANGE", "CLIENT_REREGISTER", "PORT_ACTIVE"] {
+        watcher.wait_for_output(event);
+    }
+    lab.ask("ibportstate -D 0,1 2 disable");
+    watcher.wait_for_output("PORT_ERR");
+    assert_has(&lab.on("b", "ibstat").succeeds().stdout, &["State: Down", "Polling"]);
 }
 
 #[test]
