@@ -136,6 +136,23 @@ fn a_second_manager_finds_the_first_and_stands_by() {
 }
 
 #[test]
+fn ports_keep_the_lid_ranges_and_lane_tables_that_they_are_given() {
+    let mut lab = Lab::new("", TWO_SWITCHES);
+    lab.start_manager("--lmc 2 --qos");
+    assert!(!lab.log().contains("ERR"), "{}", lab.log());
+    let base: u16 = field(&lab.on("c", "ibstat").succeeds().stdout, "Base lid").parse().unwrap();
+    assert_has(&lab.ask(&format!("smpquery nd {}", base + 3)), &["host c"]);
+    assert_has(&lab.ask(&format!("smpquery vlarb {base}")), &["WEIGHT: |0x0 |0x4 |0x4"]);
+}
+
+#[test]
+fn opensm_can_take_over_a_single_host() {
+    let mut lab = Lab { manager: None, host: Host::new().with_options("--link ib --lid 9") };
+    lab.start_manager("");
+    assert_has(&lab.ask("saquery"), &["lid.....................9", "Switch", "Channel Adapter"]);
+}
+
+#[test]
 fn the_management_files_keep_to_the_kernels_abi() {
     Host::new().compile("umad", "cc umad.c").run_with("--link ib", "umad").succeeds();
 }
