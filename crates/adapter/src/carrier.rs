@@ -6,25 +6,16 @@ use crate::direct::links::LinkId;
 use crate::paths::Paths;
 use crate::routes::Known;
 use host::protocol::Reach;
+use host::shared::Meter;
 use host::shared::ring::LONGEST_BODY;
 use smallvec::SmallVec;
-use transport::{Carrier, Packet, Path, QpKind, QueuePair, Shortcut};
-use wire::{Counter, Mtu, PKey, Qpn};
+use transport::{Carrier, Packet, Path, QueuePair};
+use wire::{Counter, Mtu, Qpn};
 
-/// The queue pair that is sending.
-#[derive(Clone, Copy, Debug)]
-pub struct Sending {
-    pub qp: Qpn,
-    pub peer: Qpn,
-    pub mtu: Mtu,
-    pub pkey: PKey,
-    pub kind: QpKind,
-    pub initiator_depth: u8,
-}
-
+/// Looks up each packet's route: for datagrams, for capture and faults, and for lost causes.
 pub struct QpCarrier<'a> {
     paths: &'a mut Paths,
-    sending: Sending,
+    qp: Qpn,
     /// The way to a connected queue pair's peer.
     path: Option<Path>,
     /// The link that had no room.
@@ -36,16 +27,7 @@ pub struct QpCarrier<'a> {
 impl<'a> QpCarrier<'a> {
     #[inline(always)]
     pub fn new(paths: &'a mut Paths, qp: &QueuePair, path: Option<Path>) -> Self {
-        let attributes = qp.attributes();
-        let sending = Sending {
-            qp: qp.number(),
-            peer: attributes.dest_qp,
-            mtu: attributes.path_mtu,
-            pkey: qp.pkey(),
-            kind: qp.config().kind,
-            initiator_depth: attributes.initiator_depth(),
-        };
-        Self { paths, sending, path, blocked_on: None, sent_upto: None }
+        Self { paths, qp: qp.number(), path, blocked_on: None, sent_upto: None }
     }
 
     /// Gives every member of a group its copy, or none of them.
@@ -61,7 +43,7 @@ impl<'a> QpCarrier<'a> {
             targets.iter().copied().find(|&link| !links[link].outbox.can_take(length));
         if self.blocked_on.is_none() {
             if let (Some(capture), false) = (&home.capture, goes_out) {
-                record_local(home, capture, known, path, self.sending.qp, packet);
+                record_local(home, capture, known, path, self.qp, packet);
             }
             let envelope = Envelope::new(known, path, packet);
             for link in targets {
@@ -78,9 +60,19 @@ impl<'a> QpCarrier<'a> {
 
 #[inline(always)]
 pub fn meter(home: &crate::home::Home, known: &Known, mtu: Mtu, length: u32) {
-    let meter = home.ledger.meter(known.route.meter);
+    meter_sent(home.ledger.meter(known.route.meter), mtu, length);
+}
+
+#[inline(always)]
+pub fn meter_sent(meter: &Meter, mtu: Mtu, length: u32) {
     meter.sent_packets.add(mtu.packets(length).into());
     meter.sent_bytes.add(length.into());
+}
+
+#[inline(always)]
+pub fn meter_returned(meter: &Meter, mtu: Mtu, length: u32) {
+    meter.returned_packets.add(mtu.packets(length).into());
+    meter.returned_bytes.add(length.into());
 }
 
 impl Carrier for QpCarrier<'_> {
@@ -118,7 +110,7 @@ impl Carrier for QpCarrier<'_> {
                 self.blocked_on = Some(id);
                 return false;
             }
-            record_local(home, capture, known, &path, self.sending.qp, packet);
+            record_local(home, capture, known, &path, self.qp, packet);
         }
         if let Some((id, _)) = target {
             let link = &mut links[id];
@@ -137,30 +129,6 @@ impl Carrier for QpCarrier<'_> {
             home.count(Counter::UnknownQp);
         }
         meter(home, known, packet.mtu, packet.length);
-        true
-    }
-
-    fn take_shortcut(&mut self, shortcut: &Shortcut<'_>) -> bool {
-        let Paths { home, daemon, routes, links, packetwise: false, .. } = &mut *self.paths else {
-            return false;
-        };
-        let Some(known) = self.path.map(|path| routes.get(&path, daemon)) else { return false };
-        let Reach::Port { node, .. } = known.route.reach else { return false };
-        let Some((link, index)) = links.reach_qp(self.sending.peer, node, daemon) else {
-            return false;
-        };
-        if !links[link].take_shortcut(shortcut, &self.sending, (index, known.outbound_tag)) {
-            return false;
-        }
-        let Sending { mtu, .. } = self.sending;
-        if shortcut.needed == transport::Access::REMOTE_READ {
-            meter(home, known, mtu, 0);
-            let meter = home.ledger.meter(known.route.meter);
-            meter.returned_packets.add(mtu.packets(shortcut.length).into());
-            meter.returned_bytes.add(shortcut.length.into());
-        } else {
-            meter(home, known, mtu, shortcut.length);
-        }
         true
     }
 }

@@ -10,10 +10,11 @@ use crate::queue_pairs::QueuePairs;
 use crate::resources::Resources;
 use crate::verbs::data::Polling;
 use crate::{ProgramMemory, Result, require};
+use host::lock::{BiasedLock, Guard};
 use host::protocol::{DeviceDescription, PortChange};
 use rustix::fd::{AsFd, AsRawFd, RawFd};
 use std::ops::{Deref, DerefMut};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use transport::QpEvent;
 
 /// The caller's name for a queue, which its events carry back.
@@ -38,7 +39,7 @@ pub enum Event {
 pub struct Adapter {
     pub(crate) home: &'static Home,
     pub(crate) pulse: &'static Pulse,
-    state: Mutex<State>,
+    state: BiasedLock<State>,
     sockets: [RawFd; 2],
 }
 
@@ -81,7 +82,7 @@ impl Adapter {
             fatal: None,
         };
         let adapter: &'static Self =
-            Box::leak(Box::new(Self { home, pulse, state: Mutex::new(state), sockets }));
+            Box::leak(Box::new(Self { home, pulse, state: BiasedLock::new(state), sockets }));
         host::memory::admit_peers();
         adapter.lock().obey(orders);
         engine::start(adapter, notices)?;
@@ -105,20 +106,17 @@ impl Adapter {
 
     #[inline(always)]
     pub(crate) fn lock(&self) -> Locked<'_> {
-        let mut state = match self.state.try_lock() {
-            Ok(state) => state,
-            Err(_) => self.wait_for_lock(),
-        };
+        let mut state = self.state.lock();
         if state.paths.routes.are_outdated() {
             state.follow_fabric();
         }
         Locked(state)
     }
 
-    #[cold]
-    fn wait_for_lock(&self) -> MutexGuard<'_, State> {
-        let _waiting = self.pulse.wait_in_line();
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Whether a thread waits for the lock. One that takes it in a loop must then stand back.
+    #[inline(always)]
+    pub(crate) fn is_contended(&self) -> bool {
+        self.state.is_contended()
     }
 
     /// Locks for a verb that needs a working device.
@@ -135,7 +133,7 @@ impl Adapter {
 }
 
 /// The state, locked. The events that the work has caused are delivered when it is let go.
-pub struct Locked<'a>(MutexGuard<'a, State>);
+pub struct Locked<'a>(Guard<'a, State>);
 
 impl Deref for Locked<'_> {
     type Target = State;
@@ -156,16 +154,23 @@ impl DerefMut for Locked<'_> {
 impl Drop for Locked<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        if !self.0.resources.news.is_empty() {
-            self.0.spread_news();
-        }
-        if let Some(network) = &mut self.0.paths.network {
-            network.flush_if_urgent();
+        if !self.0.resources.news.is_empty() || self.0.paths.network.is_some() {
+            self.0.settle();
         }
     }
 }
 
 impl State {
+    #[inline(never)]
+    fn settle(&mut self) {
+        if !self.resources.news.is_empty() {
+            self.spread_news();
+        }
+        if let Some(network) = &mut self.paths.network {
+            network.flush_if_urgent();
+        }
+    }
+
     /// Ends the device: every queue pair fails, and new objects are refused.
     pub fn fail(&mut self, cause: &str) {
         if self.fatal.replace(cause.to_owned()).is_none() {

@@ -39,15 +39,6 @@ pub struct Pulse {
     /// Counts the program's polls. Only the lock's holder raises it.
     polls: AtomicU32,
     tick_due: AtomicBool,
-    waiting: AtomicU32,
-}
-
-pub struct InLine<'a>(&'a Pulse);
-
-impl Drop for InLine<'_> {
-    fn drop(&mut self) {
-        self.0.waiting.fetch_sub(1, Relaxed);
-    }
 }
 
 impl Pulse {
@@ -56,17 +47,6 @@ impl Pulse {
     pub fn note_poll(&self) -> bool {
         self.polls.store(self.polls.load(Relaxed).wrapping_add(1), Relaxed);
         self.tick_due.load(Relaxed) && self.tick_due.swap(false, Relaxed)
-    }
-
-    pub fn wait_in_line(&self) -> InLine<'_> {
-        self.waiting.fetch_add(1, Relaxed);
-        InLine(self)
-    }
-
-    /// Whether a thread waits for the lock. One that takes it in a loop must then stand back.
-    #[inline(always)]
-    pub fn is_contended(&self) -> bool {
-        self.waiting.load(Relaxed) > 0
     }
 }
 
@@ -157,7 +137,7 @@ impl Engine {
             } else if time >= leave_at {
                 return false;
             }
-            if !worked || pulse.is_contended() {
+            if !worked || self.adapter.is_contended() {
                 rustix::thread::sched_yield();
             }
         }

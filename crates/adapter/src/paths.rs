@@ -1,11 +1,14 @@
 //! Everything that leads out of this process.
 
 use crate::Result;
+use crate::carrier::QpCarrier;
 use crate::daemon::Daemon;
+use crate::direct::hop::HopCarrier;
 use crate::direct::links::{LinkId, Links};
 use crate::home::Home;
 use crate::network::Network;
 use crate::queue_pairs::Qp;
+use crate::resources::Resources;
 use crate::routes::Routes;
 use host::protocol::Reach;
 
@@ -34,6 +37,27 @@ impl Paths {
             packetwise: false,
             daemon,
         })
+    }
+
+    /// Sends what a queue pair without a flow has due. Returns the link that had no room, if any.
+    #[inline(always)]
+    pub fn transmit(&mut self, qp: &mut Qp, resources: &mut Resources) -> Option<LinkId> {
+        if !qp.hop.as_ref().is_some_and(|hop| self.is_current(hop)) {
+            qp.hop = self.find_hop(qp);
+        }
+        let Some(hop) = &qp.hop else { return self.transmit_by_route(qp, resources) };
+        let link = &mut self.links[hop.link];
+        let finished = qp.core.transmit(resources, &mut HopCarrier { hop, link });
+        qp.sent_upto = link.outbox.pushed();
+        (!finished).then_some(hop.link)
+    }
+
+    #[inline(never)]
+    fn transmit_by_route(&mut self, qp: &mut Qp, resources: &mut Resources) -> Option<LinkId> {
+        let mut carrier = QpCarrier::new(self, &qp.core, qp.path);
+        qp.core.transmit(resources, &mut carrier);
+        qp.sent_upto = carrier.sent_upto.unwrap_or(qp.sent_upto);
+        carrier.blocked_on
     }
 
     /// The link to a connected queue pair's peer, and the peer's index on its board.
@@ -65,5 +89,6 @@ impl Paths {
         }
         let tag = qp.path.map_or(0, |path| self.routes.get(&path, &self.daemon).inbound_tag);
         qp.published.show(&qp.core, tag);
+        qp.hop = None;
     }
 }

@@ -1,7 +1,7 @@
 //! The device's work: delivering packets to queue pairs, sending theirs, and passing time.
 
 use crate::Event;
-use crate::carrier::QpCarrier;
+
 use crate::device::State;
 use crate::direct::frames;
 use crate::home::Home;
@@ -61,6 +61,7 @@ impl State {
     }
 
     /// Takes in all that has been sent so far, so that a verb acts after it, as on hardware.
+    #[inline(never)]
     pub fn catch_up(&mut self) {
         // That many batches empty a ring; a peer that keeps sending cannot hold the verb up.
         for _ in 0..8 {
@@ -71,7 +72,7 @@ impl State {
     }
 
     /// `is_from` says whether the packet's source is the far end of the given route.
-    #[inline(always)]
+    #[inline(never)]
     pub fn deliver_connected(
         &mut self,
         arrival: &mut Arrival<'_>,
@@ -93,6 +94,25 @@ impl State {
         }
         qp.receive(arrival, &mut self.resources);
         self.agenda.touch(qp);
+    }
+
+    /// Delivers a frame from a ring. `tag` stands for the addresses that it was sent from and to.
+    #[inline(always)]
+    pub fn deliver_tagged(&mut self, arrival: &mut Arrival<'_>, tag: u32) {
+        if let Some(qp) = self.qps.get(arrival.header.destination)
+            && let Some(hop) = &qp.hop
+            && hop.inbound_tag == tag
+            && self.paths.is_current(hop)
+            && self.faults.is_none()
+            && !qp.core.should_reply_before(arrival.header)
+        {
+            (arrival.origin.lid, arrival.origin.service_level) = (hop.peer_lid, hop.service_level);
+            qp.receive(arrival, &mut self.resources);
+            self.agenda.touch(qp);
+        } else {
+            arrival
+                .aside(|arrival| self.deliver_connected(arrival, |known| known.inbound_tag == tag));
+        }
     }
 
     /// Delivers a packet whose way here has already been checked.
@@ -144,18 +164,17 @@ impl State {
         }
         let Some(qp) = self.qps.get(qpn) else { return };
         qp.touched = false;
+        let mut blocked_on = None;
         if qp.flow.is_some() {
             self.paths.transmit_flow(qp, &mut self.resources);
         } else if qp.core.wants_to_transmit() {
-            let mut carrier = QpCarrier::new(&mut self.paths, &qp.core, qp.path);
-            qp.core.transmit(&mut self.resources, &mut carrier);
-            qp.sent_upto = carrier.sent_upto.unwrap_or(qp.sent_upto);
-            if let Some(link) = carrier.blocked_on {
-                if !std::mem::replace(&mut qp.blocked, true) {
-                    self.paths.links[link].blocked.push_back(qpn);
-                }
-                self.agenda.stir(self.home);
+            blocked_on = self.paths.transmit(qp, &mut self.resources);
+        }
+        if let Some(link) = blocked_on {
+            if !std::mem::replace(&mut qp.blocked, true) {
+                self.paths.links[link].blocked.push_back(qpn);
             }
+            self.agenda.stir(self.home);
         }
         if qp.core.needs_tick() {
             if !std::mem::replace(&mut qp.watched, true) {
@@ -195,6 +214,7 @@ impl State {
     }
 
     /// Lets the queue pairs' timers run.
+    #[inline(never)]
     pub fn tick(&mut self) {
         let now = host::thread::now();
         // An answer that has come must not be taken for silence.
@@ -225,6 +245,7 @@ impl State {
     /// The ports or routes have changed.
     #[cold]
     pub fn follow_fabric(&mut self) {
+        self.paths.links.outdate_hops();
         if self.paths.routes.refresh(&self.paths.daemon) {
             for qpn in self.qps.numbers() {
                 let Some(qp) = self.qps.get(qpn) else { continue };

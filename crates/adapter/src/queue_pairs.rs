@@ -1,6 +1,7 @@
 //! This process's queue pairs, by number.
 
 use crate::daemon::Daemon;
+use crate::direct::hop::Hop;
 use crate::direct::summary::Published;
 use crate::network::Flow;
 use crate::pool::Pool;
@@ -19,6 +20,8 @@ pub struct Qp {
     pub path: Option<Path>,
     /// Present while that way leads to another host.
     pub flow: Option<Box<Flow>>,
+    /// Present while it leads to a process of this fabric, once that has been worked out.
+    pub hop: Option<Hop>,
     pub published: Published,
     /// One for each handle; only an XRC receiver can have several.
     pub cookies: SmallVec<[Cookie; 1]>,
@@ -41,6 +44,7 @@ impl Qp {
             core,
             path: None,
             flow: None,
+            hop: None,
             published,
             cookies: SmallVec::from_buf([cookie]),
             groups: Vec::new(),
@@ -68,14 +72,21 @@ impl Qp {
 pub struct QueuePairs {
     /// A number without a queue pair belongs to an XRC shared receive queue.
     pool: Pool<Option<Box<Qp>>>,
-    blocks: SmallVec<[QpBlock; 4]>,
+    blocks: Vec<QpBlock>,
+    /// Each block's place in `blocks`; for those of other processes, far past its end.
+    ordinals: [u8; QpBlock::COUNT],
     /// The queue pairs that are attached to each multicast group, by port.
     pub groups: BTreeMap<(u8, Gid), Vec<Qpn>>,
 }
 
 impl Default for QueuePairs {
     fn default() -> Self {
-        Self { pool: Pool::new(limits::QPS), blocks: SmallVec::new(), groups: BTreeMap::new() }
+        Self {
+            pool: Pool::new(limits::QPS),
+            blocks: Vec::new(),
+            ordinals: [u8::MAX; QpBlock::COUNT],
+            groups: BTreeMap::new(),
+        }
     }
 }
 
@@ -92,7 +103,9 @@ impl QueuePairs {
             || Error::new(Errno::NOMEM, format!("a process can have at most {} QPs", limits::QPS));
         let index = self.pool.vacancy().ok_or_else(full)?;
         if (index / QpBlock::SIZE) as usize == self.blocks.len() {
-            self.blocks.push(daemon.take_qp_block()?);
+            let block = daemon.take_qp_block()?;
+            self.ordinals[usize::from(block.0)] = self.blocks.len() as u8;
+            self.blocks.push(block);
         }
         Ok((self.number_at(index), index))
     }
@@ -102,12 +115,12 @@ impl QueuePairs {
     }
 
     pub fn remove(&mut self, qpn: Qpn) -> Option<Box<Qp>> {
-        self.pool.remove(self.index(qpn)?)?
+        self.pool.remove(self.index(qpn))?
     }
 
     #[inline(always)]
     pub fn get(&mut self, qpn: Qpn) -> Option<&mut Qp> {
-        self.pool.get_mut(self.index(qpn)?)?.as_deref_mut()
+        self.pool.get_mut(self.index(qpn))?.as_deref_mut()
     }
 
     /// For a verb, which must refuse a handle that names nothing.
@@ -125,9 +138,8 @@ impl QueuePairs {
     }
 
     #[inline(always)]
-    fn index(&self, qpn: Qpn) -> Option<u32> {
-        let ordinal = self.blocks.iter().position(|&block| block == QpBlock::of(qpn))?;
-        Some(index_of(qpn, ordinal as u32))
+    fn index(&self, qpn: Qpn) -> u32 {
+        index_of(qpn, self.ordinals[usize::from(QpBlock::of(qpn).0) % QpBlock::COUNT].into())
     }
 
     fn number_at(&self, index: u32) -> Qpn {

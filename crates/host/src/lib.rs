@@ -9,6 +9,7 @@ pub mod faults;
 pub mod files;
 pub mod interfaces;
 pub mod kept;
+pub mod lock;
 pub mod memory;
 pub mod narrow;
 pub mod process;

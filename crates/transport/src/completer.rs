@@ -1,7 +1,8 @@
 //! The completer: turns the peer's responses into completions and retries.
 
+use crate::memory::Spans;
 use crate::{
-    Action, Arrival, Completion, Device, Failure, QpState, QueuePair, SendFlags, Slot, Spans,
+    Access, Action, Arrival, Completion, Device, Failure, QpState, QueuePair, SendFlags, Slot,
     Status,
 };
 use wire::packet::{Operation, Syndrome};
@@ -18,7 +19,7 @@ impl QueuePair {
             return device.count(Counter::StrayResponse);
         }
         if header.operation != Operation::Acknowledge {
-            return self.take_result(arrival, device);
+            return arrival.aside(|arrival| self.take_result(arrival, device));
         }
         // An ACK covers its own PSN; a NAK covers those before it.
         let covered = header.psn.plus(u32::from(header.syndrome == Syndrome::Ack));
@@ -80,7 +81,9 @@ impl QueuePair {
             return self.fail_request(Status::BadResponse, cause, device);
         }
         let mut spans = Spans::new();
-        if let Err(denial) = entry.resolve((offset, size), self.config.pd, device, &mut spans) {
+        if let Err(denial) =
+            entry.resolve((offset, size), (self.config.pd, Access::LOCAL_WRITE), device, &mut spans)
+        {
             return self.fail_request(Status::LocalProtection, denial.to_string(), device);
         }
         device.place(bytes, &spans);
@@ -98,8 +101,12 @@ impl QueuePair {
     #[inline(always)]
     pub(crate) fn acknowledge_before(&mut self, psn: Psn, device: &mut impl Device) -> bool {
         let mut reached = self.requester.unacknowledged;
-        while reached != psn && !self.requester.queue[0].request.action.awaits_response() {
-            let end = self.requester.queue[0].end_psn();
+        while reached != psn {
+            let oldest = &self.requester.queue[0];
+            if oldest.operation.is_some_and(Operation::awaits_response) {
+                break;
+            }
+            let end = oldest.end_psn();
             if end.since(psn) > 0 {
                 reached = psn;
             } else {
@@ -139,7 +146,7 @@ impl QueuePair {
             let completion = Completion::new(entry.request.id, status, kind, self.number, slot);
             device.complete(self.config.send_cq, Completion { length: entry.length, ..completion });
         }
-        requester.queue.pop_front();
+        requester.queue.pop();
         requester.started = requester.started.saturating_sub(1);
         requester.cursor = requester.cursor.saturating_sub(1);
     }
@@ -159,7 +166,7 @@ impl QueuePair {
 
     pub(crate) fn fail_oldest(&mut self, status: Status, cause: String, device: &mut impl Device) {
         let entry = &self.requester.queue[0];
-        let request = Some((entry.request.action.clone(), entry.length));
+        let request = Some((entry.request.action, entry.length));
         self.failure = Some(Box::new(Failure { status: Some(status), request, cause }));
         self.finish_oldest(status, device);
     }

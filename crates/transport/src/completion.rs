@@ -59,6 +59,7 @@ impl Origin {
 
 /// The queue space that polling a completion frees. As on hardware, nothing else frees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
 pub enum Slot {
     /// This many send requests: the completed one and the unsignalled ones before it.
     Sends(u32),
@@ -79,8 +80,14 @@ pub struct Completion {
     pub slot: Slot,
 }
 
+impl Default for Completion {
+    fn default() -> Self {
+        Self::new(0, Status::Success, CompletionKind::Receive, Qpn::default(), Slot::Receive)
+    }
+}
+
 impl Completion {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(id: u64, status: Status, kind: CompletionKind, qp: Qpn, slot: Slot) -> Self {
         let (extra, origin) = (Extra::None, Origin::default());
         Self { id, status, kind, solicited: false, qp, length: 0, extra, origin, slot }

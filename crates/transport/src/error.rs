@@ -18,9 +18,11 @@ pub struct Error {
 }
 
 impl Error {
+    /// The cause is a closure, so that the values it names need be set aside only on failure.
     #[cold]
-    pub(crate) fn new(kind: ErrorKind, cause: std::fmt::Arguments<'_>) -> Box<Self> {
-        Box::new(Self { kind, cause: cause.to_string() })
+    #[inline(never)]
+    pub(crate) fn new(kind: ErrorKind, cause: impl FnOnce() -> String) -> Box<Self> {
+        Box::new(Self { kind, cause: cause() })
     }
 }
 
@@ -28,7 +30,7 @@ impl Error {
 macro_rules! require {
     ($condition:expr, $kind:ident, $($cause:tt)+) => {
         if !$condition {
-            return Err($crate::Error::new($crate::ErrorKind::$kind, format_args!($($cause)+)));
+            return Err($crate::Error::new($crate::ErrorKind::$kind, move || format!($($cause)+)));
         }
     };
 }

@@ -24,6 +24,7 @@ mod receive_queue;
 mod replies;
 mod requester;
 mod responder;
+mod slots;
 mod surroundings;
 mod timer;
 mod transitions;
@@ -37,7 +38,8 @@ pub use congestion::{CongestionWindow, Feedback};
 pub use error::{Error, ErrorKind, Failure};
 pub use memory::{Access, Denial, Pd, Region, RegionKind, Sge, Spans};
 pub use queue_pair::{QpConfig, QueuePair, Receives};
-pub use receive_queue::{Receive, ReceiveQueue};
+pub use receive_queue::ReceiveQueue;
+pub use slots::Slots;
 pub use surroundings::{
     Arrival, AtomicOperation, Carrier, Cq, Device, Packet, QpEvent, Shortcut, Srq, SrqBinding, Xrcd,
 };

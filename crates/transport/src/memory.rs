@@ -1,8 +1,9 @@
 //! Keys and rights: the one check that every access to registered memory goes through.
 
-use crate::Device;
+use crate::{Device, limits};
+use arrayvec::ArrayVec;
 use bitflags::bitflags;
-use smallvec::SmallVec;
+
 use std::fmt;
 use wire::packet::RemoteAddress;
 use wire::{Key, Qpn, Span};
@@ -52,7 +53,7 @@ pub(crate) fn write_flags(
 pub struct Pd(pub u32);
 
 /// A scatter/gather element, laid out as `struct ibv_sge`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Sge {
     pub address: u64,
@@ -60,7 +61,64 @@ pub struct Sge {
     pub key: u32,
 }
 
-pub type Spans = SmallVec<[Span; 4]>;
+pub type Spans = ArrayVec<Span, { limits::SGES as usize }>;
+
+/// A request's own buffers. The usual single one needs no allocation.
+#[derive(Debug, Default)]
+pub(crate) struct SgeList {
+    only: Sge,
+    several: Vec<Sge>,
+    pub length: u64,
+}
+
+impl SgeList {
+    #[inline(always)]
+    pub fn set(&mut self, sges: &[Sge]) {
+        self.several.clear();
+        self.length = total_length(sges);
+        match *sges {
+            [only] => self.only = only,
+            _ => self.several.extend_from_slice(sges),
+        }
+    }
+
+    /// Finds a range, given as offset and length, that lies within the buffers.
+    #[inline(always)]
+    pub fn resolve(
+        &self,
+        range: (u32, u32),
+        (pd, needed): (Pd, Access),
+        device: &mut impl Device,
+        spans: &mut Spans,
+    ) -> Result<(), Box<Denial>> {
+        if !self.several.is_empty() {
+            return self.resolve_several(range, (pd, needed), device, spans);
+        }
+        if range.1 > 0 {
+            spans.push(resolve_local(device, &self.only, range, pd, needed)?);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn resolve_several(
+        &self,
+        (mut offset, mut length): (u32, u32),
+        (pd, needed): (Pd, Access),
+        device: &mut impl Device,
+        spans: &mut Spans,
+    ) -> Result<(), Box<Denial>> {
+        for sge in &self.several {
+            // Like hardware, check only the bytes that move.
+            let part = length.min(sge.length.saturating_sub(offset));
+            if part > 0 {
+                spans.push(resolve_local(device, sge, (offset, part), pd, needed)?);
+            }
+            (offset, length) = (offset.saturating_sub(sge.length), length - part);
+        }
+        Ok(())
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RegionKind {
@@ -137,7 +195,7 @@ impl Region {
     }
 
     /// Checks a peer's access through `qp`, the owner's queue pair.
-    #[inline]
+    #[inline(always)]
     pub fn grant_remote(
         &self,
         remote: RemoteAddress,
@@ -158,7 +216,7 @@ impl Region {
 const UCX_FENCE: (Key, u64, u32, Access) = (Key(0xff), 0, 8, Access::REMOTE_READ);
 
 /// Finds the memory that a peer's request names, and makes sure that touching it is safe.
-#[inline]
+#[inline(always)]
 pub(crate) fn resolve_remote(
     device: &mut impl Device,
     remote: RemoteAddress,
@@ -175,39 +233,23 @@ pub(crate) fn resolve_remote(
     Ok(span)
 }
 
-/// Finds `length` bytes of a request's own buffers, `offset` bytes in, and adds them to `spans`.
 #[inline(always)]
-pub(crate) fn resolve_local(
+fn resolve_local(
     device: &mut impl Device,
-    sges: &[Sge],
-    (mut offset, mut length): (u32, u32),
+    sge: &Sge,
+    (offset, length): (u32, u32),
     pd: Pd,
     needed: Access,
-    spans: &mut Spans,
-) -> Result<(), Denial> {
-    for sge in sges {
-        if length == 0 {
-            break;
-        }
-        if offset >= sge.length {
-            offset -= sge.length;
-            continue;
-        }
-        let key = Key(sge.key);
-        let region = device.region(key).ok_or(Denial::Unknown(key))?;
-        if matches!(region.kind, RegionKind::Window(_)) {
-            return Err(Denial::NotLocal(key));
-        }
-        // Like hardware, check only the bytes that move.
-        let part = length.min(sge.length - offset);
-        let start = sge.address.wrapping_add(offset.into());
-        let span =
-            Span { address: region.grant(key, pd, needed, start, part.into())?, length: part };
-        prepare(device, key, &region, span, needed, region.access.contains(Access::ON_DEMAND))?;
-        spans.push(span);
-        (offset, length) = (0, length - part);
+) -> Result<Span, Denial> {
+    let key = Key(sge.key);
+    let region = device.region(key).ok_or(Denial::Unknown(key))?;
+    if matches!(region.kind, RegionKind::Window(_)) {
+        return Err(Denial::NotLocal(key));
     }
-    Ok(())
+    let start = sge.address.wrapping_add(offset.into());
+    let span = Span { address: region.grant(key, pd, needed, start, length.into())?, length };
+    prepare(device, key, &region, span, needed, region.access.contains(Access::ON_DEMAND))?;
+    Ok(span)
 }
 
 #[inline(always)]
@@ -229,15 +271,10 @@ fn prepare(
     Ok(())
 }
 
-pub(crate) fn total_length(sges: &[Sge]) -> u64 {
-    sges.iter().map(|sge| u64::from(sge.length)).sum()
-}
-
-/// Copies the usual single element without a call to `memcpy`.
 #[inline(always)]
-pub(crate) fn copy_sges(sges: &[Sge]) -> SmallVec<[Sge; 2]> {
-    match *sges {
-        [only] => SmallVec::from_buf_and_len([only; 2], 1),
-        _ => SmallVec::from_slice(sges),
+pub(crate) fn total_length(sges: &[Sge]) -> u64 {
+    match sges {
+        [only] => only.length.into(),
+        _ => sges.iter().map(|sge| u64::from(sge.length)).sum(),
     }
 }

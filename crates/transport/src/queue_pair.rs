@@ -74,33 +74,33 @@ impl QueuePair {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn number(&self) -> Qpn {
         self.number
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn config(&self) -> &QpConfig {
         &self.config
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn state(&self) -> QpState {
         self.attributes.state
     }
 
     /// The attributes as they were set.
-    #[inline]
+    #[inline(always)]
     pub fn attributes(&self) -> &Attributes {
         &self.attributes
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn pkey(&self) -> PKey {
         self.pkey
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn receive_queue(&self) -> &ReceiveQueue {
         &self.receive_queue
     }
@@ -171,7 +171,7 @@ impl QueuePair {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post_receive(
         &mut self,
         id: u64,
@@ -196,7 +196,7 @@ impl QueuePair {
     }
 
     /// The program has polled a completion of this queue pair.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, slot: Slot) {
         match slot {
             Slot::Sends(count) => self.requester.occupied -= count,
@@ -231,25 +231,25 @@ impl QueuePair {
     }
 
     /// Whether [`transmit`](Self::transmit) may have anything to do.
-    #[inline]
+    #[inline(always)]
     pub fn wants_to_transmit(&self) -> bool {
         !self.responder.replies.is_empty() || self.requester.has_unsent()
     }
 
     /// Whether to transmit before this packet, so that earlier reads see memory as it was.
-    #[inline]
+    #[inline(always)]
     pub fn should_reply_before(&self, header: &Header) -> bool {
         self.responder.replies.has_reads() && header.operation != Operation::Read
     }
 
     /// The PSN of the peer's next request.
-    #[inline]
+    #[inline(always)]
     pub fn expected_psn(&self) -> Psn {
         self.responder.expected
     }
 
     /// The peer has executed the requests before `psn` by itself.
-    #[inline]
+    #[inline(always)]
     pub fn skip_to(&mut self, psn: Psn) {
         self.responder.expected = psn;
     }
@@ -260,13 +260,13 @@ impl QueuePair {
     }
 
     /// How many request PSNs are on their way.
-    #[inline]
+    #[inline(always)]
     pub fn in_flight(&self) -> u32 {
         self.requester.in_flight()
     }
 
     /// How many send requests are posted and not yet complete.
-    #[inline]
+    #[inline(always)]
     pub fn outstanding_sends(&self) -> usize {
         self.requester.queue.len()
     }
@@ -277,13 +277,13 @@ impl QueuePair {
     }
 
     /// Whether there is a failure or a starvation to take.
-    #[inline]
+    #[inline(always)]
     pub fn has_news(&self) -> bool {
         self.failure.is_some() || self.responder.starved.is_some()
     }
 
     /// What has gone wrong since the last call. The state may have changed with it.
-    #[inline]
+    #[inline(always)]
     pub fn take_failure(&mut self) -> Option<Box<Failure>> {
         self.failure.take()
     }
@@ -325,16 +325,18 @@ impl QueuePair {
         }
     }
 
+    #[cold]
     fn flush_receives(&mut self, device: &mut impl Device) {
-        while let Some(receive) = self.receive_queue.take() {
+        while let Some(receive) = self.receive_queue.posted.front() {
             let kind = CompletionKind::Receive;
             let completion =
                 Completion::new(receive.id, Status::Flushed, kind, self.number, Slot::Receive);
             device.complete(self.config.recv_cq, completion);
+            self.receive_queue.posted.pop();
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn notice_drained(&mut self, device: &mut impl Device) {
         if self.attributes.sq_draining && self.requester.started == 0 {
             self.attributes.sq_draining = false;

@@ -1,19 +1,19 @@
 //! Posted receives, of one queue pair or shared by many.
 
 use crate::error::require;
-use crate::{Error, Sge};
-use smallvec::SmallVec;
-use std::collections::VecDeque;
+use crate::memory::SgeList;
+use crate::{Error, Sge, Slots};
 
-#[derive(Debug)]
-pub struct Receive {
-    pub(crate) id: u64,
-    pub(crate) sges: SmallVec<[Sge; 2]>,
+#[derive(Debug, Default)]
+pub(crate) struct Receive {
+    pub id: u64,
+    pub sges: SgeList,
 }
 
 #[derive(Debug, Default)]
 pub struct ReceiveQueue {
-    posted: VecDeque<Receive>,
+    /// A receive stays here until its message is complete.
+    pub(crate) posted: Slots<Receive>,
     /// Receives whose completions have not been polled, the posted ones among them.
     occupied: u32,
     depth: u32,
@@ -25,7 +25,7 @@ impl ReceiveQueue {
         Self { depth, max_sge, ..Self::default() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, id: u64, sges: &[Sge]) -> Result<(), Box<Error>> {
         let Self { depth, max_sge, .. } = *self;
         require!(
@@ -39,30 +39,38 @@ impl ReceiveQueue {
             Invalid,
             "the receive has {count} SGEs; the queue takes {max_sge}"
         );
-        self.posted.push_back(Receive { id, sges: crate::memory::copy_sges(sges) });
         self.occupied += 1;
+        let receive = self.posted.push();
+        receive.id = id;
+        receive.sges.set(sges);
         Ok(())
     }
 
+    /// Moves a shared queue's oldest receive to the queue pair that is to fill it, if there is one.
     #[inline]
-    pub fn take(&mut self) -> Option<Receive> {
-        self.posted.pop_front()
+    pub fn lend(&mut self, borrower: &mut Self) -> bool {
+        if self.posted.is_empty() {
+            return false;
+        }
+        std::mem::swap(borrower.posted.push(), &mut self.posted[0]);
+        self.posted.pop();
+        true
     }
 
     /// One receive's completion has been polled or discarded.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self) {
-        self.occupied = self.occupied.saturating_sub(1);
+        self.occupied -= 1;
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn posted(&self) -> u32 {
         self.posted.len() as u32
     }
 
     /// How many receives have been used but not yet polled.
     pub fn unpolled(&self) -> u32 {
-        self.occupied - self.posted()
+        self.occupied.saturating_sub(self.posted())
     }
 
     pub fn depth(&self) -> u32 {

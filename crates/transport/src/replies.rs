@@ -68,8 +68,8 @@ impl QueuePair {
         device: &mut impl Device,
         carrier: &mut impl Carrier,
     ) -> bool {
-        while let Some(&reply) = self.responder.replies.queue.front() {
-            if !self.send_part(reply, device, carrier) {
+        while !self.responder.replies.queue.is_empty() {
+            if !self.send_part(device, carrier) {
                 return false;
             }
         }
@@ -84,12 +84,9 @@ impl QueuePair {
     }
 
     /// Sends the next packet of the oldest reply, unless the carrier has no room.
-    fn send_part(
-        &mut self,
-        reply: Reply,
-        device: &mut impl Device,
-        carrier: &mut impl Carrier,
-    ) -> bool {
+    #[inline(never)]
+    fn send_part(&mut self, device: &mut impl Device, carrier: &mut impl Carrier) -> bool {
+        let reply = self.responder.replies.queue[0];
         let (mut remote, length, pd) = match reply.answer {
             Answer::Read { remote, length, pd } => (remote, length, pd),
             Answer::Atomic(operand) => {
@@ -119,7 +116,7 @@ impl QueuePair {
             }
             Err(denial) => {
                 self.responder.replies.queue.clear();
-                self.refuse(psn, *Refusal::access(denial), device);
+                self.refuse(psn, &Refusal::access(denial), device);
                 return true;
             }
         };

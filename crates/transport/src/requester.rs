@@ -1,34 +1,30 @@
 //! The requester: queues send requests and turns them into packets.
 
 use crate::error::require;
-use crate::memory::{copy_sges, resolve_local, total_length};
+use crate::memory::{SgeList, Spans, total_length};
 use crate::timer::Timer;
 use crate::{
     Access, Action, AtomicOperation, Carrier, Denial, Device, Error, Feedback, Packet, Pd, QpKind,
-    QpState, QueuePair, SendFlags, SendRequest, Sge, Shortcut, Span, Spans, Status, Target, limits,
+    QpState, QueuePair, SendFlags, SendRequest, Sge, Shortcut, Slots, Span, Status, Target, limits,
 };
-use smallvec::SmallVec;
-use std::collections::VecDeque;
+
+use std::fmt::Display;
 use wire::packet::{Extra, Header, Operation};
 use wire::{Counter, Psn};
 
 /// With no more than this in flight before a message starts, PSNs stay comparable.
 const MOST_IN_FLIGHT: u32 = 1 << 22;
-/// Inline data up to this long needs no allocation.
-const SHORT: usize = 32;
-
-#[derive(Debug)]
-enum Data {
-    Registered(SmallVec<[Sge; 2]>),
-    Short([u8; SHORT]),
-    Long(Box<[u8]>),
-}
 
 /// A posted request that has not completed.
 #[derive(Debug)]
 pub(crate) struct Entry {
     pub request: SendRequest,
-    data: Data,
+    /// That of its packets, if it sends any.
+    pub operation: Option<Operation>,
+    sges: SgeList,
+    /// Its data is at the start of `copy`, not in `sges`.
+    is_inline: bool,
+    copy: Vec<u8>,
     pub length: u32,
     pub packets: u32,
     /// Set when the request starts, as is the next.
@@ -37,8 +33,25 @@ pub(crate) struct Entry {
     pub read_burst: u32,
 }
 
+impl Default for Entry {
+    fn default() -> Self {
+        let (flags, action) = (SendFlags::empty(), Action::Send(Extra::None));
+        Self {
+            request: SendRequest { id: 0, flags, action, target: Target::Peer },
+            operation: None,
+            sges: SgeList::default(),
+            is_inline: false,
+            copy: Vec::new(),
+            length: 0,
+            packets: 0,
+            first_psn: Psn::default(),
+            read_burst: 1,
+        }
+    }
+}
+
 impl Entry {
-    #[inline]
+    #[inline(always)]
     pub fn end_psn(&self) -> Psn {
         self.first_psn.plus(self.packets)
     }
@@ -53,23 +66,14 @@ impl Entry {
     pub fn resolve(
         &self,
         range: (u32, u32),
-        pd: Pd,
+        rights: (Pd, Access),
         device: &mut impl Device,
         spans: &mut Spans,
-    ) -> Result<(), Denial> {
-        let bytes: &[u8] = match &self.data {
-            Data::Registered(sges) => {
-                let needed = if self.request.action.fetches() {
-                    Access::LOCAL_WRITE
-                } else {
-                    Access::empty()
-                };
-                return resolve_local(device, sges, range, pd, needed, spans);
-            }
-            Data::Short(bytes) => bytes,
-            Data::Long(bytes) => bytes,
-        };
-        let address = bytes[range.0 as usize..].as_ptr().expose_provenance() as u64;
+    ) -> Result<(), Box<Denial>> {
+        if !self.is_inline {
+            return self.sges.resolve(range, rights, device, spans);
+        }
+        let address = self.copy.as_ptr().expose_provenance() as u64 + u64::from(range.0);
         spans.push(Span { address, length: range.1 });
         Ok(())
     }
@@ -77,7 +81,7 @@ impl Entry {
 
 #[derive(Debug, Default)]
 pub(crate) struct Requester {
-    pub queue: VecDeque<Entry>,
+    pub queue: Slots<Entry>,
     /// Requests that no polled completion has released, the queued ones among them.
     pub occupied: u32,
     /// Requests that finished since the last completion, without one of their own.
@@ -101,12 +105,12 @@ impl Requester {
         (self.unacknowledged, self.next, self.frontier) = (psn, psn, psn);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn has_unsent(&self) -> bool {
         self.cursor < self.queue.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn in_flight(&self) -> u32 {
         self.next.get().wrapping_sub(self.unacknowledged.get()) & 0xff_ffff
     }
@@ -122,7 +126,6 @@ enum Step {
     /// The request must wait for earlier ones.
     Wait,
     NoRoom,
-    Fail(Status, String),
 }
 
 impl QueuePair {
@@ -134,18 +137,9 @@ impl QueuePair {
         device: &mut impl Device,
     ) -> Result<(), Box<Error>> {
         let length = self.check_send(&request, sges, 0)?;
-        let data = if !is_inline(&request) {
-            Data::Registered(copy_sges(sges))
-        } else if length as usize <= SHORT {
-            let mut bytes = [0; SHORT];
-            gather(sges, &mut bytes, device);
-            Data::Short(bytes)
-        } else {
-            let mut bytes = vec![0; length as usize].into_boxed_slice();
-            gather(sges, &mut bytes, device);
-            Data::Long(bytes)
-        };
-        let (length, packets) = match request.action {
+        let entry = self.requester.queue.push();
+        (entry.request, entry.operation) = (request, request.action.operation());
+        (entry.length, entry.packets) = match request.action {
             Action::Send(_) | Action::Write(..) | Action::Read(_) => {
                 (length, self.attributes.path_mtu.packets(length))
             }
@@ -153,9 +147,15 @@ impl QueuePair {
             Action::Flush { .. } => (0, 1),
             _ => (8, 1),
         };
-        let entry =
-            Entry { request, data, length, packets, first_psn: Psn::default(), read_burst: 1 };
-        self.requester.queue.push_back(entry);
+        entry.is_inline = is_inline(&request);
+        if entry.is_inline {
+            if entry.copy.len() < length as usize {
+                entry.copy.resize(length as usize, 0);
+            }
+            gather(sges, &mut entry.copy, device);
+        } else {
+            entry.sges.set(sges);
+        }
         self.requester.occupied += 1;
         if matches!(self.state(), QpState::Error | QpState::Sqe) {
             self.flush_sends(device);
@@ -172,7 +172,8 @@ impl QueuePair {
         sges: &[Sge],
         earlier: u32,
     ) -> Result<u32, Box<Error>> {
-        let (kind, state, capacities) = (self.config.kind, self.state(), &self.config.capacities);
+        let (kind, state, capacities) = (self.config.kind, self.state(), self.config.capacities);
+        let action = request.action;
         require!(
             !matches!(state, QpState::Reset | QpState::Init | QpState::Rtr),
             Invalid,
@@ -188,7 +189,7 @@ impl QueuePair {
             request.action.is_offered_by(kind.service()),
             Invalid,
             "a {kind} QP cannot do {} of this kind",
-            request.action.completion_kind()
+            action.completion_kind()
         );
         let addressed = match request.target {
             Target::Peer => {
@@ -230,33 +231,59 @@ impl QueuePair {
         carrier: &mut impl Carrier,
     ) -> bool {
         while self.requester.has_unsent() && !self.requester.timer.awaits_receiver() {
-            match self.step(device, carrier) {
+            // With a constant operation, the compiler leaves out all that cannot apply.
+            let step = match self.requester.queue[self.requester.cursor].operation {
+                Some(Operation::Send) => self.step(Operation::Send, device, carrier),
+                other => self.step_one_sided(other, device, carrier),
+            };
+            match step {
                 Step::Done => {}
+                Step::Wait => break,
                 Step::NoRoom => return false,
-                // Completions keep their order, so a faulty request fails once it is the oldest.
-                Step::Fail(status, cause) if self.requester.cursor == 0 => {
-                    self.fail_request(status, cause, device);
-                }
-                Step::Wait | Step::Fail(..) => break,
             }
         }
         true
     }
 
+    #[inline(never)]
+    fn step_one_sided(
+        &mut self,
+        operation: Option<Operation>,
+        device: &mut impl Device,
+        carrier: &mut impl Carrier,
+    ) -> Step {
+        match operation {
+            Some(Operation::Write) => self.step(Operation::Write, device, carrier),
+            Some(operation) => self.step(operation, device, carrier),
+            None => self.execute_locally(device),
+        }
+    }
+
     /// Sends the next packet of the request at the cursor.
     #[inline(always)]
-    fn step(&mut self, device: &mut impl Device, carrier: &mut impl Carrier) -> Step {
+    fn step(
+        &mut self,
+        operation: Operation,
+        device: &mut impl Device,
+        carrier: &mut impl Carrier,
+    ) -> Step {
         let mtu = self.attributes.path_mtu;
         let Requester { cursor, started, next, reads, .. } = self.requester;
         let entry = &self.requester.queue[cursor];
         let is_new = cursor == started;
-        if is_new && let Some(step) = self.hold_back(entry) {
-            return step;
+        if is_new {
+            let fenced = reads > 0 && entry.request.flags.contains(SendFlags::FENCE);
+            if fenced
+                || self.state() != QpState::Rts
+                || self.requester.in_flight() >= MOST_IN_FLIGHT
+            {
+                return Step::Wait;
+            }
+            if entry.length > self.longest_message() {
+                return self.fail_too_long(device);
+            }
         }
-        let Some(operation) = entry.request.action.operation() else {
-            return self.execute_locally(device);
-        };
-        let awaits_response = entry.request.action.awaits_response();
+        let awaits_response = operation.awaits_response();
         if awaits_response && reads >= self.attributes.initiator_depth() {
             return Step::Wait;
         }
@@ -272,13 +299,11 @@ impl QueuePair {
         if window == 0 {
             return Step::NoRoom;
         }
+        let entry = &mut self.requester.queue[cursor];
         if is_new {
-            let entry = &mut self.requester.queue[cursor];
             (entry.first_psn, entry.read_burst) = (next, carrier.read_burst(mtu));
         }
-
-        let entry = &self.requester.queue[cursor];
-        let index = next.since(entry.first_psn) as u32;
+        let index = if is_new { 0 } else { next.since(entry.first_psn) as u32 };
         let end = match operation {
             Operation::Read => entry.end_of_part(index),
             _ => entry.packets.min(index + carrier.burst(mtu).min(window)),
@@ -286,13 +311,13 @@ impl QueuePair {
         let offset = index * mtu.bytes();
         let length = entry.length.min(end * mtu.bytes()) - offset;
         let mut payload = Spans::new();
-        let fetches = entry.request.action.fetches();
+        let (fetches, rights) = (operation.fetches(), (self.config.pd, Access::empty()));
         if !fetches
-            && let Err(denial) =
-                entry.resolve((offset, length), self.config.pd, device, &mut payload)
+            && let Err(denial) = entry.resolve((offset, length), rights, device, &mut payload)
         {
-            return Step::Fail(Status::LocalProtection, denial.to_string());
+            return self.fail_in_turn(Status::LocalProtection, &denial, device);
         }
+        let entry = &self.requester.queue[cursor];
         let ends = end == entry.packets;
         let header = self.request_header(entry, operation, (offset, length), ends);
         let datagram = match &entry.request.target {
@@ -318,26 +343,43 @@ impl QueuePair {
         if reliable {
             carrier.launched(end - index);
         } else {
-            self.acknowledge_before(self.requester.next, device);
+            self.finish_unreliable(device);
         }
         Step::Done
     }
 
-    /// Says why a request cannot start, if it cannot.
+    #[inline(never)]
+    fn finish_unreliable(&mut self, device: &mut impl Device) {
+        self.acknowledge_before(self.requester.next, device);
+    }
+
     #[inline(always)]
-    fn hold_back(&self, entry: &Entry) -> Option<Step> {
-        let fenced = entry.request.flags.contains(SendFlags::FENCE) && self.requester.reads > 0;
-        if fenced || self.state() != QpState::Rts || self.requester.in_flight() >= MOST_IN_FLIGHT {
-            return Some(Step::Wait);
+    fn longest_message(&self) -> u32 {
+        match self.config.kind {
+            QpKind::Ud => self.attributes.path_mtu.bytes(),
+            _ => limits::MESSAGE_BYTES,
         }
-        let (limit, name) = match self.config.kind {
-            QpKind::Ud => {
-                (self.attributes.path_mtu.bytes(), "a datagram may be at most the port's MTU")
-            }
-            _ => (limits::MESSAGE_BYTES, "a message may be at most max_msg_sz"),
-        };
-        (entry.length > limit)
-            .then(|| Step::Fail(Status::LocalLength, format!("{name}, {limit} bytes")))
+    }
+
+    #[cold]
+    fn fail_too_long(&mut self, device: &mut impl Device) -> Step {
+        let (kind, limit) = (self.config.kind, self.longest_message());
+        let cause = format!("a message on a {kind} QP may have at most {limit} bytes");
+        self.fail_in_turn(Status::LocalLength, &cause, device)
+    }
+
+    /// Completions keep their order, so a faulty request fails only once it is the oldest.
+    #[cold]
+    fn fail_in_turn(
+        &mut self,
+        status: Status,
+        cause: &dyn Display,
+        device: &mut impl Device,
+    ) -> Step {
+        if self.requester.cursor == 0 {
+            self.fail_request(status, cause.to_string(), device);
+        }
+        Step::Wait
     }
 
     #[inline(always)]
@@ -351,27 +393,33 @@ impl QueuePair {
         let mut header = self.header(operation, self.requester.next);
         header.ack_request = header.service.is_reliable();
         header.length = entry.length;
-        if let Some((remote, _)) = entry.request.action.remote() {
+        let action = &entry.request.action;
+        if operation != Operation::Send
+            && let Some((remote, _)) = action.remote()
+        {
             header.remote = remote;
         }
-        match entry.request.action {
-            Action::Send(extra) | Action::Write(_, extra) => {
+        match (operation, *action) {
+            (Operation::Send, Action::Send(extra))
+            | (Operation::Write, Action::Write(_, extra)) => {
                 (header.first, header.last) = (range.0 == 0, ends);
                 if ends && (operation == Operation::Send || extra != Extra::None) {
                     header.extra = extra;
                     header.solicited = entry.request.flags.contains(SendFlags::SOLICITED);
                 }
             }
-            Action::Read(remote) => {
-                header.remote.address = remote.address.wrapping_add(range.0.into());
+            (Operation::Read, _) => {
+                header.remote.address = header.remote.address.wrapping_add(range.0.into());
                 header.length = range.1;
             }
-            Action::CompareSwap { compare, swap, .. } => {
+            (Operation::CompareSwap, Action::CompareSwap { compare, swap, .. }) => {
                 (header.compare, header.operand) = (compare, swap)
             }
-            Action::FetchAdd { add, .. } => header.operand = add,
-            Action::Flush { length, scope, .. } => (header.length, header.flush) = (length, scope),
-            Action::AtomicWrite(_) | Action::Bind(_) | Action::Invalidate(_) => {}
+            (Operation::FetchAdd, Action::FetchAdd { add, .. }) => header.operand = add,
+            (Operation::Flush, Action::Flush { length, scope, .. }) => {
+                (header.length, header.flush) = (length, scope)
+            }
+            _ => {}
         }
         match entry.request.target {
             Target::Peer => {}
@@ -391,7 +439,7 @@ impl QueuePair {
     /// Binds or invalidates a window, once all earlier requests are complete.
     #[cold]
     fn execute_locally(&mut self, device: &mut impl Device) -> Step {
-        if self.requester.cursor > 0 {
+        if self.requester.cursor > 0 || self.state() != QpState::Rts {
             return Step::Wait;
         }
         let result = match &self.requester.queue[0].request.action {
@@ -404,7 +452,7 @@ impl QueuePair {
                 self.finish_oldest(Status::Success, device);
                 Step::Done
             }
-            Err(cause) => Step::Fail(Status::WindowBind, cause),
+            Err(cause) => self.fail_in_turn(Status::WindowBind, &cause, device),
         }
     }
 
@@ -427,8 +475,11 @@ impl QueuePair {
         let mut local = Spans::new();
         let psns = (self.requester.next, self.requester.next.plus(entry.packets));
         let (length, backlog) = (entry.length, self.requester.queue.len() - 1);
-        let taken = entry.resolve((0, length), self.config.pd, device, &mut local).is_ok()
+        let writes = needed != Access::REMOTE_WRITE;
+        let rights = (self.config.pd, if writes { Access::LOCAL_WRITE } else { Access::empty() });
+        let taken = entry.resolve((0, length), rights, device, &mut local).is_ok()
             && carrier.take_shortcut(&Shortcut {
+                qp: self,
                 remote,
                 length,
                 needed,
@@ -446,7 +497,7 @@ impl QueuePair {
 }
 
 /// Hardware ignores the flag on requests that fetch, and always copies an atomic write's bytes.
-#[inline]
+#[inline(always)]
 fn is_inline(request: &SendRequest) -> bool {
     match request.action {
         Action::Send(_) | Action::Write(..) => request.flags.contains(SendFlags::INLINE),

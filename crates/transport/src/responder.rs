@@ -8,7 +8,7 @@ mod messages;
 use crate::replies::Replies;
 use crate::{
     Access, Arrival, Cq, Denial, Device, Pd, QpEvent, QpKind, QpState, QueuePair, Receives, Srq,
-    Status,
+    Status, Xrcd,
 };
 use messages::{Claim, Message};
 use std::collections::VecDeque;
@@ -23,7 +23,8 @@ pub(crate) struct Responder {
     pub replies: Replies,
     /// The send or write whose first packet has come, but not its last.
     message: Option<Message>,
-    /// The receive that the current message fills.
+    /// The current message fills the oldest receive in the queue pair's own queue. One from a shared
+    /// queue is moved there first.
     claim: Option<Claim>,
     /// A NAK has gone out, so later packets are dropped in silence until the expected one comes.
     silenced: bool,
@@ -76,6 +77,7 @@ impl Refusal {
         Self::new(Syndrome::InvalidRequest, None, QpEvent::AccessError, cause)
     }
 
+    #[cold]
     pub(crate) fn access(denial: Denial) -> Box<Self> {
         Self::new(
             Syndrome::AccessError,
@@ -101,7 +103,10 @@ impl Arrival<'_> {
     /// How many PSNs its payload takes.
     #[inline(always)]
     fn packets(&self) -> u32 {
-        self.mtu.map_or(1, |mtu| mtu.packets(self.payload.len() as u32))
+        match self.mtu {
+            Some(mtu) => mtu.packets(self.payload.len() as u32),
+            None => 1,
+        }
     }
 }
 
@@ -114,12 +119,12 @@ impl QueuePair {
             QpKind::Ud if header.qkey != self.attributes.qkey => {
                 return device.count(Counter::WrongQKey);
             }
-            QpKind::Ud => self.take_datagram(arrival, device),
+            QpKind::Ud => arrival.aside(|arrival| self.take_datagram(arrival, device)),
             _ if header.psn == self.responder.expected => self.execute(arrival, device),
-            _ => self.take_unexpected(arrival, device),
+            _ => arrival.aside(|arrival| self.take_unexpected(arrival, device)),
         };
         if let Err(refusal) = outcome {
-            self.refuse(self.responder.expected, *refusal, device);
+            self.refuse(self.responder.expected, &refusal, device);
         }
     }
 
@@ -136,17 +141,17 @@ impl QueuePair {
         if due != (!header.first).then_some(header.operation)
             || !arrival.suits(self.attributes.path_mtu)
         {
-            self.check_form(arrival, due)?;
+            arrival.aside(|arrival| self.check_form(arrival, due))?;
         }
         let scope = self.scope(header, device)?;
         let packets = match header.operation {
             Operation::Send => self.take_send(arrival, scope, device)?,
             Operation::Write => self.take_write(arrival, scope, device)?,
-            _ => Some(self.take_fetch(arrival, scope.pd, device)?),
+            _ => Some(arrival.aside(|arrival| self.take_fetch(arrival, scope.pd, device))?),
         };
         match packets {
             Some(packets) => self.accept(header, packets),
-            None => self.lack_receive(scope, device),
+            None => self.lack_receive(scope.shared.map(|(srq, _)| srq), device),
         }
         Ok(())
     }
@@ -237,16 +242,7 @@ impl QueuePair {
         match self.config.receives {
             Receives::Own | Receives::None => Ok(Scope { pd, shared: None, cq }),
             Receives::Shared(srq, buffers) => Ok(Scope { pd, shared: Some((srq, buffers)), cq }),
-            Receives::Domain(domain) => match device.find_shared_queue(domain, header.shared_queue)
-            {
-                Some(found) => {
-                    Ok(Scope { pd: found.pd, shared: Some((found.srq, found.pd)), cq: found.cq })
-                }
-                None => Err(Refusal::invalid(format!(
-                    "the peer named SRQ {:#x}, which this process does not have in the QP's XRC domain",
-                    header.shared_queue
-                ))),
-            },
+            Receives::Domain(domain) => xrc_scope(domain, header.shared_queue, device),
         }
     }
 
@@ -255,21 +251,26 @@ impl QueuePair {
         if self.attributes.granted().contains(needed) {
             return Ok(());
         }
-        Err(Refusal::invalid(match self.attributes.access.contains(needed) {
-            true => format!("the peer needs {needed}, which max_dest_rd_atomic 0 turns off"),
-            false => format!("the peer needs {needed}, which qp_access_flags lacks"),
-        }))
+        Err(self.not_enabled(needed))
     }
 
     #[cold]
-    fn lack_receive(&mut self, scope: Scope, device: &mut impl Device) {
+    fn not_enabled(&self, needed: Access) -> Box<Refusal> {
+        Refusal::invalid(match self.attributes.access.contains(needed) {
+            true => format!("the peer needs {needed}, which max_dest_rd_atomic 0 turns off"),
+            false => format!("the peer needs {needed}, which qp_access_flags lacks"),
+        })
+    }
+
+    #[cold]
+    fn lack_receive(&mut self, shared: Option<Srq>, device: &mut impl Device) {
         device.count(Counter::OutOfBuffer);
         if self.config.kind.service().is_reliable() {
             let delay = RnrDelay(self.attributes.min_rnr_timer);
             self.responder.replies.verdict =
                 Some((self.responder.expected, Syndrome::NotReady(delay)));
             self.responder.silenced = true;
-            self.responder.starved = Some(scope.shared.map(|(srq, _)| srq));
+            self.responder.starved = Some(shared);
         } else {
             self.responder.message = None;
         }
@@ -289,7 +290,7 @@ impl QueuePair {
     }
 
     #[cold]
-    pub(crate) fn refuse(&mut self, psn: Psn, refusal: Refusal, device: &mut impl Device) {
+    pub(crate) fn refuse(&mut self, psn: Psn, refusal: &Refusal, device: &mut impl Device) {
         device.count(Counter::InvalidRequest);
         self.responder.message = None;
         let reliable = self.config.kind.service().is_reliable();
@@ -309,7 +310,24 @@ impl QueuePair {
         if status.is_none() || refusal.syndrome == Syndrome::AccessError {
             device.raise(self.number, refusal.event);
         }
-        self.note_failure(status, refusal.cause);
+        self.note_failure(status, refusal.cause.clone());
         self.enter_error(device);
     }
+}
+
+#[inline]
+fn xrc_scope(domain: Xrcd, number: u32, device: &impl Device) -> Outcome<Scope> {
+    match device.find_shared_queue(domain, number) {
+        Some(found) => {
+            Ok(Scope { pd: found.pd, shared: Some((found.srq, found.pd)), cq: found.cq })
+        }
+        None => Err(no_such_queue(number)),
+    }
+}
+
+#[cold]
+fn no_such_queue(number: u32) -> Box<Refusal> {
+    Refusal::invalid(format!(
+        "the peer named SRQ {number:#x}, which this process does not have in the QP's XRC domain"
+    ))
 }

@@ -1,6 +1,8 @@
 //! What a queue pair asks of the world around it.
 
-use crate::{Access, Bind, Completion, Datagram, Origin, Pd, Receive, Region, Span};
+use crate::{
+    Access, Bind, Completion, Datagram, Origin, Pd, QueuePair, ReceiveQueue, Region, Span,
+};
 use wire::packet::{Header, RemoteAddress};
 use wire::{Counter, Key, Mtu, Psn, Qpn, grh};
 
@@ -60,7 +62,8 @@ pub trait Device {
 
     /// The XRC shared receive queue with this number, if it belongs to the domain.
     fn find_shared_queue(&self, domain: Xrcd, number: u32) -> Option<SrqBinding>;
-    fn take_shared_receive(&mut self, srq: Srq) -> Option<Receive>;
+    /// See [`ReceiveQueue::lend`].
+    fn lend_shared_receive(&mut self, srq: Srq, borrower: &mut ReceiveQueue) -> bool;
     fn complete(&mut self, cq: Cq, completion: Completion);
     fn raise(&mut self, qp: Qpn, event: QpEvent);
     fn count(&mut self, counter: Counter);
@@ -88,9 +91,18 @@ pub struct Arrival<'a> {
     pub grh: Option<&'a [u8; grh::LENGTH]>,
 }
 
+impl Arrival<'_> {
+    /// Does rare work on a copy, so that the usual case can keep the packet in registers.
+    #[inline(always)]
+    pub fn aside<T>(&self, work: impl FnOnce(&mut Arrival<'_>) -> T) -> T {
+        work(&mut Arrival { header: &{ *self.header }, ..*self })
+    }
+}
+
 /// A one-sided request that a carrier may execute on the peer's memory by itself.
 #[derive(Debug)]
 pub struct Shortcut<'a> {
+    pub qp: &'a QueuePair,
     pub remote: RemoteAddress,
     pub length: u32,
     /// Remote write, read or atomic: this says which the request is.

@@ -65,10 +65,7 @@ pub(crate) fn check(
     let unknown = mask.bits() & !Mask::all().bits();
     require!(unknown == 0, Unsupported, "the attribute mask has unknown bits {unknown:#x}");
     let Some((required, optional)) = rule(kind, from, to) else {
-        return Err(Error::new(
-            ErrorKind::Invalid,
-            format_args!("no QP can go from {from} to {to}"),
-        ));
+        return Err(Error::new(ErrorKind::Invalid, || format!("no QP can go from {from} to {to}")));
     };
     let mask = mask - ignored(kind);
     let missing = required - ignored(kind) - mask;

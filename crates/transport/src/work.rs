@@ -16,7 +16,7 @@ bitflags! {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SendRequest {
     pub id: u64,
     pub flags: SendFlags,
@@ -24,7 +24,8 @@ pub struct SendRequest {
     pub target: Target,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
 pub enum Action {
     Send(Extra),
     /// The extra is immediate data or nothing.
@@ -46,7 +47,7 @@ pub enum Action {
         length: u32,
         scope: FlushScope,
     },
-    Bind(Box<Bind>),
+    Bind(Bind),
     Invalidate(Key),
 }
 
@@ -62,6 +63,7 @@ pub struct Bind {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
 pub enum Target {
     /// The QP that this one is connected to.
     Peer,
@@ -89,7 +91,7 @@ pub struct Path {
 
 impl Action {
     /// The operation of its packets, if it sends any.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn operation(&self) -> Option<Operation> {
         Some(match self {
             Self::Send(_) => Operation::Send,
@@ -104,7 +106,7 @@ impl Action {
     }
 
     /// The peer's memory that it touches, and the right that it needs there.
-    #[inline]
+    #[inline(always)]
     pub fn remote(&self) -> Option<(RemoteAddress, Access)> {
         match *self {
             Self::Write(remote, _) | Self::AtomicWrite(remote) => {
@@ -119,19 +121,7 @@ impl Action {
         }
     }
 
-    /// It takes one of the responder's read slots, and only its own response completes it.
-    #[inline]
-    pub(crate) fn awaits_response(&self) -> bool {
-        self.fetches() || matches!(self, Self::AtomicWrite(_) | Self::Flush { .. })
-    }
-
-    /// Its local buffers are written, not read.
-    #[inline]
-    pub(crate) fn fetches(&self) -> bool {
-        matches!(self, Self::Read(_) | Self::CompareSwap { .. } | Self::FetchAdd { .. })
-    }
-
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_offered_by(&self, service: Service) -> bool {
         match self {
             Self::Send(Extra::Invalidate(_)) => service.is_reliable(),
@@ -142,7 +132,7 @@ impl Action {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn completion_kind(&self) -> CompletionKind {
         match self {
             Self::Send(_) => CompletionKind::Send,

@@ -110,7 +110,14 @@ impl Mtu {
 
     #[inline]
     pub fn from_code(code: u32) -> Option<Self> {
-        Self::ALL.get(code.wrapping_sub(1) as usize).copied()
+        Some(match code {
+            1 => Self::B256,
+            2 => Self::B512,
+            3 => Self::B1024,
+            4 => Self::B2048,
+            5 => Self::B4096,
+            _ => return None,
+        })
     }
 
     pub const fn code(self) -> u8 {

@@ -5,6 +5,13 @@
 use crate::{Key, PKey, Psn, QKey, Qpn};
 use std::time::Duration;
 
+/// The opcodes of most packets.
+pub mod opcode {
+    pub const RC_SEND_ONLY: u8 = 0x04;
+    pub const RC_WRITE_ONLY: u8 = 0x0a;
+    pub const RC_ACKNOWLEDGE: u8 = 0x11;
+}
+
 /// The top three bits of an opcode.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(u8)]
@@ -38,6 +45,16 @@ pub enum Operation {
 }
 
 impl Operation {
+    /// It takes one of the responder's read slots, and only its own response completes it.
+    pub const fn awaits_response(self) -> bool {
+        !matches!(self, Self::Send | Self::Write) && !self.is_response()
+    }
+
+    /// Its requester's buffers are written, not read.
+    pub const fn fetches(self) -> bool {
+        matches!(self, Self::Read | Self::CompareSwap | Self::FetchAdd)
+    }
+
     pub const fn is_response(self) -> bool {
         matches!(self, Self::ReadResponse | Self::AtomicResponse | Self::Acknowledge)
     }
@@ -45,6 +62,7 @@ impl Operation {
 
 /// What a message's last packet may bring besides its payload.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(u32)]
 pub enum Extra {
     #[default]
     None,
@@ -271,8 +289,15 @@ impl Header {
     /// Returns the headers and all that follows them, padding included.
     #[inline(always)]
     pub fn parse(bytes: &[u8]) -> Result<(Self, &[u8]), Malformed> {
+        Self::parse_as(*bytes.first().ok_or(Malformed::Truncated)?, bytes)
+    }
+
+    /// Like [`parse`](Self::parse), for a caller that has read the opcode. With a constant one,
+    /// the compiler leaves out all that cannot apply, here and in what uses the result.
+    #[inline(always)]
+    pub fn parse_as(opcode: u8, bytes: &[u8]) -> Result<(Self, &[u8]), Malformed> {
         let mut reader = Reader(bytes);
-        let [opcode, flags, pkey @ ..] = reader.bytes::<4>()?;
+        let [_, flags, pkey @ ..] = reader.bytes::<4>()?;
         let service = match (opcode & 0xe0, opcode & 0x1f) {
             (0x00, _) => Service::Rc,
             (0x20, 0..=11) => Service::Uc,
@@ -412,18 +437,22 @@ impl Header {
         }
     }
 
+    #[inline(always)]
     fn names_shared_queue(&self) -> bool {
         self.service == Service::Xrc && !self.operation.is_response()
     }
 
+    #[inline(always)]
     fn names_memory(&self) -> bool {
         self.first && self.operation != Operation::Send && !self.operation.is_response()
     }
 
+    #[inline(always)]
     fn has_operands(&self) -> bool {
         matches!(self.operation, Operation::CompareSwap | Operation::FetchAdd)
     }
 
+    #[inline(always)]
     fn has_syndrome(&self) -> bool {
         self.operation.is_response() && (self.first || self.last)
     }

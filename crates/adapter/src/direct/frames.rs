@@ -138,7 +138,8 @@ fn send_hint(link: &mut Link, label: Label) -> bool {
 }
 
 pub enum Content<'a> {
-    Connected { tag: u32, mtu: Option<Mtu> },
+    /// A connected queue pair's packet, with this opcode.
+    Connected(u8),
     Datagram(&'a Envelope, &'a [u8]),
     Ready(Qpn),
     RegionGone,
@@ -146,9 +147,9 @@ pub enum Content<'a> {
 
 #[inline(always)]
 pub fn content<'a>(frame: &Frame<'a>) -> Option<Content<'a>> {
-    let Label { tag, kind, detail } = frame.label;
+    let Label { tag, kind, .. } = frame.label;
     match kind {
-        CONNECTED => Some(Content::Connected { tag, mtu: Mtu::from_code(detail.into()) }),
+        CONNECTED => frame.head.first().copied().map(Content::Connected),
         DATAGRAM => Envelope::ref_from_prefix(frame.body)
             .ok()
             .map(|(envelope, rest)| Content::Datagram(envelope, rest)),
@@ -156,4 +157,10 @@ pub fn content<'a>(frame: &Frame<'a>) -> Option<Content<'a>> {
         REGION_GONE => Some(Content::RegionGone),
         _ => None,
     }
+}
+
+/// The tag and the sender's MTU of a connected queue pair's packet.
+#[inline(always)]
+pub fn connection(frame: &Frame<'_>) -> (u32, Option<Mtu>) {
+    (frame.label.tag, Mtu::from_code(frame.label.detail.into()))
 }

@@ -7,6 +7,7 @@ use host::protocol::MemberId;
 use host::shared::ring::Frame;
 use std::time::Duration;
 use transport::{Arrival, Origin, Receives};
+use wire::packet::opcode::{RC_ACKNOWLEDGE, RC_SEND_ONLY, RC_WRITE_ONLY};
 use wire::packet::{Header, Operation, Service};
 use wire::{Counter, Qpn};
 
@@ -35,6 +36,7 @@ impl State {
         moved
     }
 
+    #[inline(never)]
     fn take_frames(&mut self, link: LinkId) -> bool {
         let Some(mut inbox) = self.paths.links[link].inbox.take() else { return false };
         let (mut taken, mut sender_waits) = (0, false);
@@ -64,30 +66,50 @@ impl State {
     /// Returns false to leave the frame where it is.
     #[inline(always)]
     fn take_frame(&mut self, link: LinkId, frame: &Frame<'_>) -> bool {
-        match (frames::content(frame), Header::parse(frame.head)) {
-            (Some(Content::Connected { tag, mtu }), Ok((ref header, _))) => {
-                if header.service == Service::Uc && self.should_hold(link, header) {
-                    return false;
-                }
-                let mut arrival = Arrival {
-                    header,
-                    payload: frame.body,
-                    mtu,
-                    origin: Origin::default(),
-                    grh: None,
-                };
-                self.deliver_connected(&mut arrival, |known| known.inbound_tag == tag);
-            }
-            (Some(Content::Datagram(envelope, payload)), Ok((ref header, _))) => {
+        // The usual opcodes each get code of their own, in which little is left to decide.
+        match frame.head.first() {
+            Some(&RC_SEND_ONLY) => self.take_connected(RC_SEND_ONLY, link, frame),
+            Some(&RC_ACKNOWLEDGE) => self.take_connected(RC_ACKNOWLEDGE, link, frame),
+            Some(&RC_WRITE_ONLY) => self.take_connected(RC_WRITE_ONLY, link, frame),
+            _ => self.take_other_frame(link, &{ *frame }),
+        }
+    }
+
+    /// Takes a packet of a connected queue pair.
+    #[inline(always)]
+    fn take_connected(&mut self, opcode: u8, link: LinkId, frame: &Frame<'_>) -> bool {
+        let Ok((ref header, _)) = Header::parse_as(opcode, frame.head) else {
+            self.home.count(Counter::Malformed);
+            return true;
+        };
+        if header.service == Service::Uc && self.should_hold(link, header) {
+            return false;
+        }
+        let (tag, mtu) = frames::connection(frame);
+        let origin = Origin::default();
+        self.deliver_tagged(
+            &mut Arrival { header, payload: frame.body, mtu, origin, grh: None },
+            tag,
+        );
+        true
+    }
+
+    #[inline(never)]
+    fn take_other_frame(&mut self, link: LinkId, frame: &Frame<'_>) -> bool {
+        match frames::content(frame) {
+            Some(Content::Connected(opcode)) => return self.take_connected(opcode, link, frame),
+            Some(Content::Datagram(envelope, payload))
+                if let Ok((ref header, _)) = Header::parse(frame.head) =>
+            {
                 return self.take_datagram(link, header, envelope, payload);
             }
-            (Some(Content::Ready(qpn)), _) => {
+            Some(Content::Ready(qpn)) => {
                 if let Some(qp) = self.qps.get(qpn) {
                     qp.core.receiver_is_ready();
                     self.agenda.touch(qp);
                 }
             }
-            (Some(Content::RegionGone), _) => self.paths.links[link].forget_stale_views(),
+            Some(Content::RegionGone) => self.paths.links[link].forget_stale_views(),
             _ => self.home.count(Counter::Malformed),
         }
         true
@@ -160,6 +182,7 @@ impl State {
     }
 
     /// Lets the queue pairs that found the ring full go on, in turn, until it is full again.
+    #[inline(never)]
     fn resume_senders(&mut self, link: LinkId) -> bool {
         let before = self.paths.links[link].outbox.pushed();
         while let Some(qpn) = self.paths.links[link].blocked.pop_front() {

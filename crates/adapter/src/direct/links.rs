@@ -27,7 +27,7 @@ pub struct Link {
     pub node: NodeId,
     pub outbox: Outbox,
     /// Absent only while its frames are being delivered.
-    pub inbox: Option<Inbox>,
+    pub inbox: Option<Box<Inbox>>,
     pub board: Segment<Board>,
     doorbell: Doorbell,
     /// Queue pairs that wait for room in the outbox, longest first.
@@ -84,6 +84,7 @@ impl Link {
 pub struct Links {
     home: &'static Home,
     links: Vec<Link>,
+    generation: u64,
     /// For each block of QP numbers that has been sent to: its owner's link, and its ordinal there.
     by_block: Box<[Option<(u16, u8)>; QpBlock::COUNT]>,
     /// Peers whose link could not be taken, for want of descriptors. The engine keeps trying.
@@ -95,6 +96,7 @@ impl Links {
         Self {
             home,
             links: Vec::new(),
+            generation: 0,
             unanswered: Vec::new(),
             by_block: Box::new([None; QpBlock::COUNT]),
         }
@@ -103,6 +105,16 @@ impl Links {
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.links.len()
+    }
+
+    /// Changes whenever a [`Hop`](super::hop::Hop) may have become wrong.
+    #[inline(always)]
+    pub fn generation(&self) -> u64 {
+        self.generation
+    }
+
+    pub fn outdate_hops(&mut self) {
+        self.generation += 1;
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Link> {
@@ -164,7 +176,7 @@ impl Links {
             peer: offer.peer,
             node: offer.node,
             outbox,
-            inbox: Some(inbox),
+            inbox: Some(Box::new(inbox)),
             board: Segment::map(board).ok()?,
             doorbell: doorbell.into(),
             blocked: VecDeque::new(),
@@ -178,6 +190,7 @@ impl Links {
 
     pub fn remove(&mut self, link: LinkId) -> Link {
         self.by_block.fill(None);
+        self.outdate_hops();
         self.links.swap_remove(link.0)
     }
 

@@ -4,6 +4,7 @@
 //! [`shortcut`]: its initiator checks the peer's [`summary`] and keys, and copies by itself.
 
 pub mod frames;
+pub mod hop;
 pub mod intake;
 pub mod links;
 mod shortcut;

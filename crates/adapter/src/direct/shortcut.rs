@@ -3,10 +3,11 @@
 //! The initiator runs the responder's check on what the peer has published. If anything is amiss
 //! it declines, and the request goes down the ring for the owner to raise the error.
 
+use super::hop::Hop;
 use super::links::Link;
 use super::summary::Seen;
 use super::views::Views;
-use crate::carrier::Sending;
+
 use crate::resources::execute_atomic;
 use crate::resources::keys;
 use host::memory::{Direction, PeerMemory};
@@ -56,31 +57,26 @@ impl Stream {
 }
 
 impl Link {
-    /// `index` is the peer QP's place on its board, and `tag` the one that frames would carry.
-    pub fn take_shortcut(
-        &mut self,
-        shortcut: &Shortcut<'_>,
-        sending: &Sending,
-        (index, tag): (u32, u32),
-    ) -> bool {
-        let Some(seen) = Seen::on(&self.board, index) else { return false };
+    pub fn take_shortcut(&mut self, shortcut: &Shortcut<'_>, hop: &Hop) -> bool {
+        let Some(seen) = Seen::on(&self.board, hop.peer_index) else { return false };
+        let (own, attributes) = (shortcut.qp, shortcut.qp.attributes());
         let peer = &seen.summary;
         let agreed = seen.expected_psn() == shortcut.psns.0
             && peer.state.receives()
             && peer.established
-            && peer.is(sending.kind)
-            && (peer.peer, peer.mtu, peer.inbound_tag) == (sending.qp, sending.mtu, tag)
-            && peer.pkey.admits(sending.pkey)
+            && peer.is(own.config().kind)
+            && (peer.peer, peer.mtu, peer.inbound_tag) == (own.number(), attributes.path_mtu, hop.outbound_tag)
+            && peer.pkey.admits(own.pkey())
             && peer.granted.contains(shortcut.needed)
             // A responder with fewer read slots than its peer uses must get to say so.
-            && (shortcut.needed == Access::REMOTE_WRITE || sending.initiator_depth <= peer.responder_depth);
+            && (shortcut.needed == Access::REMOTE_WRITE || attributes.initiator_depth() <= peer.responder_depth);
         let key = shortcut.remote.key;
         let found = keys::find(&self.board, self.scatter(), key);
         let (true, Some(found), Some(thread)) = (agreed, found, self.board.identity.thread())
         else {
             return false;
         };
-        let owner = (peer.pd, sending.peer);
+        let owner = (peer.pd, attributes.dest_qp);
         let granted =
             found.region.grant_remote(shortcut.remote, shortcut.length, shortcut.needed, owner);
         let (Ok(target), RegionKind::Memory, 1..) = (granted, found.region.kind, shortcut.length)

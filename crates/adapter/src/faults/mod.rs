@@ -37,6 +37,7 @@ pub struct Faults {
 impl State {
     pub fn obey(&mut self, Orders { specs, seed, packetwise }: Orders) {
         self.paths.packetwise = packetwise;
+        self.paths.links.outdate_hops();
         for spec in specs {
             let faults = self.faults.get_or_insert_with(|| {
                 Box::new(Faults {

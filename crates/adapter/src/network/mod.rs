@@ -117,7 +117,7 @@ impl Network {
     #[inline]
     fn send(&mut self, way: (&SourcePort, &Envelope), packet: &Packet<'_>) {
         let (memory, count) = (self.home.memory, packet.mtu.packets(packet.length));
-        let mut rest = Spans::from_slice(packet.payload);
+        let mut rest: Spans = packet.payload.iter().copied().collect();
         let mut headers = [0; Header::MAX_LENGTH];
         self.transmitter.reserve(count as usize, packet.length as usize);
         for index in 0..count {

@@ -3,8 +3,8 @@
 use super::Users;
 use crate::{Adapter, Cookie, Result, require};
 use rustc_hash::FxHashMap;
-use std::collections::VecDeque;
-use transport::{Completion, Status, limits};
+
+use transport::{Completion, Slots, Status, limits};
 use wire::Qpn;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,14 +23,14 @@ pub enum Pushed {
     Overflow,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Entry {
     pub completion: Completion,
     pub timestamp: u64,
 }
 
 pub struct CompletionQueue {
-    entries: VecDeque<Entry>,
+    entries: Slots<Entry>,
     capacity: u32,
     timestamps: bool,
     /// It has overflowed or failed, and takes no more entries.
@@ -59,7 +59,7 @@ fn capacity_for(entries: u32) -> Result<u32> {
 impl CompletionQueue {
     pub fn new(entries: u32, timestamps: bool, cookie: Cookie) -> Result<Self> {
         Ok(Self {
-            entries: VecDeque::new(),
+            entries: Slots::default(),
             capacity: capacity_for(entries)?,
             timestamps,
             broken: false,
@@ -100,7 +100,7 @@ impl CompletionQueue {
             return if was_broken { Pushed::Quietly } else { Pushed::Overflow };
         }
         let timestamp = if self.timestamps { Adapter::clock() } else { 0 };
-        self.entries.push_back(Entry { completion, timestamp });
+        *self.entries.push() = Entry { completion, timestamp };
         match self.armed {
             Armed::No => Pushed::Quietly,
             Armed::ForSolicited
@@ -134,7 +134,7 @@ impl CompletionQueue {
 
     #[inline(always)]
     pub fn pop(&mut self) {
-        self.entries.pop_front();
+        self.entries.pop();
         self.popped += 1;
     }
 

@@ -18,8 +18,8 @@ use shared_queue::SharedQueue;
 use slab::Slab;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use transport::{
-    AtomicOperation, Bind, Completion, Cq, Device, Pd, QpEvent, Receive, Region, Slot, Span, Srq,
-    SrqBinding, Xrcd,
+    AtomicOperation, Bind, Completion, Cq, Device, Pd, QpEvent, ReceiveQueue, Region, Slot, Span,
+    Srq, SrqBinding, Xrcd,
 };
 use wire::{Counter, Key, Qpn};
 
@@ -194,14 +194,14 @@ impl Device for Resources {
     }
 
     #[inline]
-    fn take_shared_receive(&mut self, srq: Srq) -> Option<Receive> {
+    fn lend_shared_receive(&mut self, srq: Srq, borrower: &mut ReceiveQueue) -> bool {
         let queue = &mut self.srqs[srq.0 as usize];
-        let receive = queue.receives.take()?;
-        if queue.receives.posted() < queue.limit {
+        let lent = queue.receives.lend(borrower);
+        if lent && queue.receives.posted() < queue.limit {
             queue.limit = 0;
             self.news.push(News::Tell(Event::SrqLimit(queue.cookie)));
         }
-        Some(receive)
+        lent
     }
 
     #[inline(always)]

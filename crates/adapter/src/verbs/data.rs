@@ -124,11 +124,8 @@ impl Adapter {
             take(&entry.completion, entry.timestamp);
             match entry.completion.slot {
                 Slot::SharedReceive(srq) => srqs[srq.0 as usize].receives.release(),
-                slot => state
-                    .qps
-                    .get(entry.completion.qp)
-                    .into_iter()
-                    .for_each(|qp| qp.core.release(slot)),
+                slot if let Some(qp) = state.qps.get(entry.completion.qp) => qp.core.release(slot),
+                _ => {}
             }
             queue.pop();
             taken += 1;
@@ -140,7 +137,7 @@ impl Adapter {
         } else {
             polling.idle += 1;
             polling.vain_since_arming = polling.vain_since_arming.saturating_add(1);
-            if polling.idle > polling.patience || self.pulse.is_contended() {
+            if polling.idle > polling.patience || self.is_contended() {
                 self.stand_back(locked);
             }
         }

@@ -86,7 +86,7 @@ impl Adapter {
         qp.core.modify(&planned, &mut state.resources);
         state.paths.publish(qp);
         // Linking now spares the first message the wait.
-        state.paths.link_to_peer(qp);
+        qp.hop = state.paths.find_hop(qp);
         state.paths.follow_route(qp)?;
         if mask.contains(AttributeMask::ACCESS_FLAGS) {
             state.paths.links.revoke();

@@ -50,6 +50,7 @@ unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
     // SAFETY: the caller's promise.
     unsafe {
         match length {
+            0 => {}
             4..8 => ends::<u32>(from, to, length),
             8..=16 => ends::<u64>(from, to, length),
             _ => ptr::copy(from, to, length),

@@ -6,6 +6,7 @@ use super::{Lease, Segment, Shareable};
 use crate::protocol::MemberId;
 use rustix::fd::AsFd;
 use rustix::io::Result;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 #[repr(C)]
@@ -22,14 +23,22 @@ struct LinkPage([Lane; 2]);
 unsafe impl Shareable for LinkPage {}
 
 struct LaneRef {
-    page: Arc<Segment<LinkPage>>,
-    second: bool,
+    lane: NonNull<Lane>,
+    _page: Arc<Segment<LinkPage>>,
 }
 
+// SAFETY: it stands for a `&Lane`, which is `Send`.
+unsafe impl Send for LaneRef {}
+
 impl LaneRef {
+    fn new(page: &Arc<Segment<LinkPage>>, second: bool) -> Self {
+        Self { lane: NonNull::from(&page.0[usize::from(second)]), _page: Arc::clone(page) }
+    }
+
     #[inline(always)]
     fn get(&self) -> &Lane {
-        &self.page.0[usize::from(self.second)]
+        // SAFETY: the lane lies in the page, which `self` keeps mapped.
+        unsafe { self.lane.as_ref() }
     }
 }
 
@@ -43,8 +52,8 @@ impl LinkEnd {
     /// A member maps each link once. One that is linked to itself reads the lane that it writes.
     pub fn map(memfd: impl AsFd, own: MemberId, peer: MemberId) -> Result<Self> {
         let page = Arc::new(Segment::map(memfd)?);
-        let outgoing = LaneRef { page: Arc::clone(&page), second: own > peer };
-        let incoming = LaneRef { page, second: peer > own };
+        let (outgoing, incoming) =
+            (LaneRef::new(&page, own > peer), LaneRef::new(&page, peer > own));
         Ok(Self {
             outbox: Outbox { lane: outgoing, producer: Producer::default() },
             inbox: Inbox { lane: incoming, consumer: Consumer::default() },

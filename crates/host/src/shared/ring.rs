@@ -16,6 +16,8 @@ const BULK_BYTES: u32 = 1 << 19;
 /// Light traffic stays within about this much of the bulk area, and leaves the rest untouched.
 const WARM_BYTES: u32 = 1 << 15;
 const LINE: u32 = 64;
+/// The producer claims a slot's cache line this many frames before it needs it.
+const LOOK_AHEAD: u32 = 8;
 
 /// The room in a slot for a frame's head, and for its body if that fits too.
 pub const SLOT_BYTES: usize = 48;
@@ -89,6 +91,16 @@ impl Ring {
     }
 }
 
+#[inline(always)]
+fn prefetch_for_writing(slot: &Slot) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch has no effect but on speed.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) slot, options(nostack, readonly, preserves_flags));
+    }
+    let _ = slot;
+}
+
 const fn next_lap(bytes: u32) -> u32 {
     bytes.wrapping_add(BULK_BYTES - 1) & !(BULK_BYTES - 1)
 }
@@ -137,6 +149,7 @@ impl Producer {
         contents.body_length = body_length;
         self.head.frames = self.head.frames.wrapping_add(1);
         slot.stamp.store(self.head.frames, Release);
+        prefetch_for_writing(ring.slot(self.head.frames.wrapping_add(LOOK_AHEAD)));
         true
     }
 
@@ -187,7 +200,7 @@ impl Producer {
     }
 
     /// Finds where a body goes in the bulk area, if there is room.
-    #[inline]
+    #[inline(never)]
     fn claim_bulk(&mut self, ring: &Ring, length: u32) -> Option<u32> {
         let offset = self.head.bytes % BULK_BYTES;
         let leaves_warm_part = offset != 0 && offset / WARM_BYTES != (offset + length) / WARM_BYTES;
@@ -202,7 +215,7 @@ impl Producer {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Frame<'a> {
     pub label: Label,
     pub head: &'a [u8],
@@ -245,12 +258,15 @@ impl Consumer {
         let contents = unsafe { &*ring.slot(self.position.frames).contents.get() };
         let (head, rest) = contents.bytes.split_at(contents.head_length.into());
         let mut after = Position { frames: self.position.frames.wrapping_add(1), ..self.position };
-        let body = rest.get(..contents.body_length as usize).unwrap_or_else(|| {
+        let length = contents.body_length;
+        let body = if let Some(body) = rest.get(..length as usize) {
+            body
+        } else {
             let start = if contents.wraps != 0 { next_lap(after.bytes) } else { after.bytes };
-            after.bytes = start.wrapping_add(contents.body_length.next_multiple_of(LINE));
+            after.bytes = start.wrapping_add(length.next_multiple_of(LINE));
             // SAFETY: these bytes belong to the stamped slot.
-            unsafe { &*ring.bulk(start, contents.body_length as usize) }
-        });
+            unsafe { &*ring.bulk(start, length as usize) }
+        };
         let label = Label { tag: contents.tag, kind: contents.kind, detail: contents.detail };
         Some(Frame { label, head, body, after })
     }

@@ -89,11 +89,5 @@ unsafe fn binding(window: &Window, key: u32, range: &ibv_mw_bind_info) -> Result
     // As on hardware, the request chooses only the low eight bits.
     let key = Key(window.first_key.0 & !0xff | key & 0xff);
     let access = Access::from_bits_truncate(range.mw_access_flags);
-    Ok(Action::Bind(Box::new(Bind {
-        key,
-        region,
-        address: range.addr,
-        length: range.length,
-        access,
-    })))
+    Ok(Action::Bind(Bind { key, region, address: range.addr, length: range.length, access }))
 }

@@ -3,13 +3,13 @@
 //! Each function returns how many PSNs the packet took, or `None` if it found no receive.
 
 use super::{Outcome, Refusal, Scope};
-use crate::memory::{resolve_local, resolve_remote, total_length};
+use crate::memory::{Spans, resolve_remote};
 use crate::{
     Access, Arrival, Completion, CompletionKind, Cq, Denial, Device, Origin, Pd, QpEvent,
-    QueuePair, Receive, Slot, Spans, Status,
+    QueuePair, Slot, Status,
 };
 use wire::grh;
-use wire::packet::{Extra, Operation, RemoteAddress, Syndrome};
+use wire::packet::{Extra, Operation, RemoteAddress, Service, Syndrome};
 
 /// A send or write in progress.
 #[derive(Clone, Copy, Debug)]
@@ -21,42 +21,33 @@ pub(super) struct Message {
     length: u32,
 }
 
-/// A receive that has left its queue.
-#[derive(Debug)]
+/// Where the receive in use has its buffers, and where it completes.
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Claim {
-    receive: Receive,
     pd: Pd,
     cq: Cq,
     slot: Slot,
 }
 
-impl Claim {
-    /// Finds a range, given as offset and length, of the receive's buffers.
-    #[inline(always)]
-    fn resolve(&self, range: (u32, u32), device: &mut impl Device, spans: &mut Spans) -> Outcome {
-        let (needed, room) =
-            (u64::from(range.0) + u64::from(range.1), total_length(&self.receive.sges));
-        if needed > room {
-            let cause =
-                format!("the message needs at least {needed} bytes, but the receive has {room}");
-            return Err(Refusal::new(
-                Syndrome::InvalidRequest,
-                Some(Status::LocalLength),
-                QpEvent::Fatal,
-                cause,
-            ));
-        }
-        resolve_local(device, &self.receive.sges, range, self.pd, Access::LOCAL_WRITE, spans)
-            .map_err(|denial| {
-                let status = Some(Status::LocalProtection);
-                Refusal::new(Syndrome::OperationalError, status, QpEvent::Fatal, denial.to_string())
-            })
-    }
+#[cold]
+fn too_short(needed: u64, room: u64) -> Box<Refusal> {
+    let cause = format!("the message needs at least {needed} bytes, but the receive has {room}");
+    Refusal::new(Syndrome::InvalidRequest, Some(Status::LocalLength), QpEvent::Fatal, cause)
+}
 
-    #[inline(always)]
-    fn completion(&self, status: Status, qp: &QueuePair) -> Completion {
-        Completion::new(self.receive.id, status, CompletionKind::Receive, qp.number, self.slot)
-    }
+#[cold]
+fn bad_receive(denial: &Denial) -> Box<Refusal> {
+    Refusal::new(
+        Syndrome::OperationalError,
+        Some(Status::LocalProtection),
+        QpEvent::Fatal,
+        denial.to_string(),
+    )
+}
+
+#[cold]
+fn wrong_total(length: u32) -> Box<Refusal> {
+    Refusal::violation(format!("the packets of a write do not add up to its {length} bytes"))
 }
 
 impl QueuePair {
@@ -71,7 +62,7 @@ impl QueuePair {
         let Some(claim) = self.claim_receive(scope, device) else { return Ok(None) };
         let size = arrival.payload.len() as u32;
         let mut spans = Spans::new();
-        claim.resolve((message.received, size), device, &mut spans)?;
+        self.resolve_receive(claim, (message.received, size), device, &mut spans)?;
         if let Extra::Invalidate(key) = arrival.header.extra {
             device.invalidate(key, scope.pd, self.number).map_err(|cause| {
                 Refusal::new(
@@ -86,11 +77,17 @@ impl QueuePair {
         message.received = message.received.saturating_add(size);
         self.responder.message = (!arrival.header.last).then_some(message);
         if arrival.header.last {
-            self.finish_receive(CompletionKind::Receive, message.received, arrival, device);
+            self.finish_receive(
+                claim,
+                (CompletionKind::Receive, message.received),
+                arrival,
+                device,
+            );
         }
         Ok(Some(arrival.packets()))
     }
 
+    #[inline(always)]
     pub(super) fn take_write(
         &mut self,
         arrival: &Arrival<'_>,
@@ -102,14 +99,13 @@ impl QueuePair {
         let mut message = self.current_message(arrival);
         let (size, left) = (arrival.payload.len() as u32, message.length - message.received);
         if size > left || header.last != (size == left) {
-            let cause =
-                format!("the packets of a write do not add up to its {} bytes", message.length);
-            return Err(Refusal::violation(cause));
+            return Err(wrong_total(message.length));
         }
-        let notifies = header.extra != Extra::None;
-        if notifies && self.claim_receive(scope, device).is_none() {
-            return Ok(None);
-        }
+        let claim = match header.extra {
+            Extra::None => None,
+            _ if let Some(claim) = self.claim_receive(scope, device) => Some(claim),
+            _ => return Ok(None),
+        };
         // An empty write names no memory, so its key is not looked at.
         if size > 0 {
             let owner = (scope.pd, self.number);
@@ -133,8 +129,13 @@ impl QueuePair {
         }
         message.received += size;
         self.responder.message = (!header.last).then_some(message);
-        if notifies {
-            self.finish_receive(CompletionKind::ReceiveWrite, message.length, arrival, device);
+        if let Some(claim) = claim {
+            self.finish_receive(
+                claim,
+                (CompletionKind::ReceiveWrite, message.length),
+                arrival,
+                device,
+            );
         }
         Ok(Some(arrival.packets()))
     }
@@ -152,17 +153,17 @@ impl QueuePair {
         }
         let scope = self.scope(arrival.header, device)?;
         let Some(claim) = self.claim_receive(scope, device) else {
-            self.lack_receive(scope, device);
+            self.lack_receive(scope.shared.map(|(srq, _)| srq), device);
             return Ok(());
         };
         let (mut front, mut body) = (Spans::new(), Spans::new());
-        claim.resolve((GRH, size), device, &mut body)?;
+        self.resolve_receive(claim, (GRH, size), device, &mut body)?;
         if let Some(grh) = arrival.grh {
-            claim.resolve((0, GRH), device, &mut front)?;
+            self.resolve_receive(claim, (0, GRH), device, &mut front)?;
             device.place(grh, &front);
         }
         device.place(arrival.payload, &body);
-        self.finish_receive(CompletionKind::Receive, GRH + size, arrival, device);
+        self.finish_receive(claim, (CompletionKind::Receive, GRH + size), arrival, device);
         Ok(())
     }
 
@@ -175,37 +176,54 @@ impl QueuePair {
             remote: header.remote,
             length: header.length,
         };
-        self.responder.message.unwrap_or(fresh)
+        if header.first { fresh } else { self.responder.message.unwrap_or(fresh) }
     }
 
     /// The current message's receive. One that a dropped message had claimed is used again.
     #[inline(always)]
-    fn claim_receive(&mut self, scope: Scope, device: &mut impl Device) -> Option<&Claim> {
-        if self.responder.claim.is_none() {
-            let (receive, pd, slot) = match scope.shared {
-                Some((srq, pd)) => (device.take_shared_receive(srq)?, pd, Slot::SharedReceive(srq)),
-                None => (self.receive_queue.take()?, scope.pd, Slot::Receive),
-            };
-            self.responder.claim = Some(Claim { receive, pd, cq: scope.cq, slot });
+    fn claim_receive(&mut self, scope: Scope, device: &mut impl Device) -> Option<Claim> {
+        if self.responder.claim.is_some() {
+            return self.responder.claim;
         }
-        self.responder.claim.as_ref()
+        let (pd, slot) = match scope.shared {
+            None if !self.receive_queue.posted.is_empty() => (scope.pd, Slot::Receive),
+            Some((srq, pd)) if device.lend_shared_receive(srq, &mut self.receive_queue) => {
+                (pd, Slot::SharedReceive(srq))
+            }
+            _ => return None,
+        };
+        Some(*self.responder.claim.insert(Claim { pd, cq: scope.cq, slot }))
+    }
+
+    /// Finds a range, given as offset and length, of the claimed receive's buffers.
+    #[inline(always)]
+    fn resolve_receive(
+        &self,
+        claim: Claim,
+        range: (u32, u32),
+        device: &mut impl Device,
+        spans: &mut Spans,
+    ) -> Outcome {
+        let sges = &self.receive_queue.posted[0].sges;
+        let needed = u64::from(range.0) + u64::from(range.1);
+        if needed > sges.length {
+            return Err(too_short(needed, sges.length));
+        }
+        sges.resolve(range, (claim.pd, Access::LOCAL_WRITE), device, spans)
+            .map_err(|denial| bad_receive(&denial))
     }
 
     #[inline(always)]
     fn finish_receive(
         &mut self,
-        kind: CompletionKind,
-        length: u32,
+        claim: Claim,
+        (kind, length): (CompletionKind, u32),
         arrival: &Arrival<'_>,
         device: &mut impl Device,
     ) {
-        let Some(claim) = &self.responder.claim else { return };
         let header = arrival.header;
-        let qp = if header.service == wire::packet::Service::Ud {
-            header.source
-        } else {
-            self.attributes.dest_qp
-        };
+        let qp =
+            if header.service == Service::Ud { header.source } else { self.attributes.dest_qp };
         let (pkey_index, has_grh) = (self.attributes.pkey_index, arrival.grh.is_some());
         let completion = Completion {
             kind,
@@ -213,16 +231,23 @@ impl QueuePair {
             solicited: header.solicited,
             extra: header.extra,
             origin: Origin { qp, pkey_index, has_grh, ..arrival.origin },
-            ..claim.completion(Status::Success, self)
+            ..self.end_claim(claim, Status::Success)
         };
         device.complete(claim.cq, completion);
-        self.responder.claim = None;
     }
 
     pub(super) fn fail_receive(&mut self, status: Status, device: &mut impl Device) {
-        if let Some(claim) = self.responder.claim.take() {
-            device.complete(claim.cq, claim.completion(status, self));
+        if let Some(claim) = self.responder.claim {
+            device.complete(claim.cq, self.end_claim(claim, status));
         }
+    }
+
+    #[inline(always)]
+    fn end_claim(&mut self, claim: Claim, status: Status) -> Completion {
+        let id = self.receive_queue.posted[0].id;
+        self.receive_queue.posted.pop();
+        self.responder.claim = None;
+        Completion::new(id, status, CompletionKind::Receive, self.number, claim.slot)
     }
 
     /// Whether a half-received message holds one of this queue's receives.

@@ -82,8 +82,8 @@ impl Device for Machine {
         None
     }
 
-    fn take_shared_receive(&mut self, _: Srq) -> Option<Receive> {
-        None
+    fn lend_shared_receive(&mut self, _: Srq, _: &mut ReceiveQueue) -> bool {
+        false
     }
 
     fn complete(&mut self, _: Cq, completion: Completion) {
