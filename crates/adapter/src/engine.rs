@@ -7,6 +7,7 @@
 //! * **sleeping** until the doorbell, a notice or a timer.
 
 use crate::device::State;
+use crate::direct::pace::Look;
 use crate::{Adapter, Error, Event, Result};
 use host::control::Connection;
 use host::protocol::Notice;
@@ -127,7 +128,7 @@ impl Engine {
                 } else if tick_due {
                     engine.tick(state, time);
                 }
-                (!handed_over && state.progress(), handed_over)
+                (!handed_over && state.progress(Look::Passing), handed_over)
             });
             idle_since = (!worked).then_some(time);
             if handed_over {
@@ -176,7 +177,7 @@ impl Engine {
         self.adapter.home.board.set_attention(Attention::Asleep);
         let (worked, deadline) = self.work(|engine, state| {
             state.resources.placement.unsteer();
-            let worked = state.progress();
+            let worked = state.progress(Look::Thorough);
             state.agenda.ticking = state.agenda.stirred || engine.quiet_ticks < QUIET_TICKS;
             let timer = state.agenda.deadline.map(|deadline| deadline.max(engine.next_tick));
             (worked, if state.agenda.ticking { Some(engine.next_tick) } else { timer })

@@ -4,6 +4,7 @@ use crate::Event;
 
 use crate::device::State;
 use crate::direct::frames;
+use crate::direct::pace::Look;
 use crate::home::Home;
 use crate::queue_pairs::Qp;
 use crate::resources::News;
@@ -53,9 +54,9 @@ impl Agenda {
 impl State {
     /// Does a bounded amount of whatever is waiting. Returns whether there was any.
     #[inline(always)]
-    pub fn progress(&mut self) -> bool {
+    pub fn progress(&mut self, look: Look) -> bool {
         self.resources.placement.forget_probes();
-        self.serve_links()
+        self.serve_links(look)
             | (self.paths.network.is_some() && self.serve_network())
             | (self.faults.is_some() && self.serve_faults())
     }
@@ -65,7 +66,7 @@ impl State {
     pub fn catch_up(&mut self) {
         // That many batches empty a ring; a peer that keeps sending cannot hold the verb up.
         for _ in 0..8 {
-            if !self.progress() {
+            if !self.progress(Look::Thorough) {
                 break;
             }
         }
@@ -218,7 +219,7 @@ impl State {
     pub fn tick(&mut self) {
         let now = host::thread::now();
         // An answer that has come must not be taken for silence.
-        self.progress();
+        self.progress(Look::Thorough);
         self.agenda.deadline = None;
         for qpn in std::mem::take(&mut self.agenda.watched) {
             let Some(qp) = self.qps.get(qpn).filter(|qp| qp.watched) else { continue };

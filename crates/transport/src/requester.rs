@@ -474,7 +474,7 @@ impl QueuePair {
         };
         let mut local = Spans::new();
         let psns = (self.requester.next, self.requester.next.plus(entry.packets));
-        let (length, backlog) = (entry.length, self.requester.queue.len() - 1);
+        let (length, unpolled) = (entry.length, self.requester.occupied);
         let writes = needed != Access::REMOTE_WRITE;
         let rights = (self.config.pd, if writes { Access::LOCAL_WRITE } else { Access::empty() });
         let taken = entry.resolve((0, length), rights, device, &mut local).is_ok()
@@ -486,7 +486,7 @@ impl QueuePair {
                 atomic,
                 local: &local,
                 psns,
-                backlog,
+                unpolled,
             });
         if taken {
             self.requester.start_at(psns.1);

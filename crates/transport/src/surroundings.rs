@@ -111,8 +111,8 @@ pub struct Shortcut<'a> {
     pub local: &'a [Span],
     /// The PSN that the peer must expect, and the one that it is to expect afterwards.
     pub psns: (Psn, Psn),
-    /// How many requests wait behind this one.
-    pub backlog: usize,
+    /// How many requests the program has posted and not yet seen complete, this one included.
+    pub unpolled: u32,
 }
 
 /// The way from one queue pair to its peers.

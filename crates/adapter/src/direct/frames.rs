@@ -89,6 +89,7 @@ fn announce(link: &mut Link, pushed: bool, awaited: bool) -> bool {
     if pushed {
         if awaited {
             link.awaited = link.outbox.pushed();
+            link.pace.end_run();
         }
         link.alert();
     }

@@ -1,7 +1,8 @@
 //! Takes frames out of the rings, and lets waiting senders put more in.
 
 use super::frames::{self, Content, Envelope};
-use super::links::LinkId;
+use super::links::{Link, LinkId};
+use super::pace::Look;
 use crate::device::State;
 use host::protocol::MemberId;
 use host::shared::ring::Frame;
@@ -11,8 +12,6 @@ use wire::packet::opcode::{RC_ACKNOWLEDGE, RC_SEND_ONLY, RC_WRITE_ONLY};
 use wire::packet::{Header, Operation, Service};
 use wire::{Counter, Qpn};
 
-/// The frames that one link may deliver before the others, and the program, get their turn.
-const BATCH: u32 = 64;
 /// After a frame this long, its room is given back at once, so that the sender keeps copying.
 const LONG_FRAME: usize = 8192;
 /// A program with this many receives completed and unpolled is behind, not out of buffers.
@@ -23,13 +22,17 @@ const GRACE: Duration = Duration::from_millis(100);
 impl State {
     /// Gives each link a turn. Returns whether anything moved.
     #[inline(always)]
-    pub fn serve_links(&mut self) -> bool {
+    pub fn serve_links(&mut self, look: Look) -> bool {
         let mut moved = false;
         for link in (0..self.paths.links.len()).map(LinkId) {
-            if self.paths.links[link].inbox.as_ref().is_some_and(|inbox| inbox.has_frame()) {
-                moved |= self.take_frames(link);
+            let Link { inbox: Some(inbox), pace, blocked, .. } = &mut self.paths.links[link] else {
+                continue;
+            };
+            let (quota, has_blocked) = (pace.quota(inbox, look), !blocked.is_empty());
+            if quota > 0 {
+                moved |= self.take_frames(link, quota);
             }
-            if !self.paths.links[link].blocked.is_empty() {
+            if has_blocked {
                 moved |= self.resume_senders(link);
             }
         }
@@ -37,10 +40,10 @@ impl State {
     }
 
     #[inline(never)]
-    fn take_frames(&mut self, link: LinkId) -> bool {
+    fn take_frames(&mut self, link: LinkId, quota: u32) -> bool {
         let Some(mut inbox) = self.paths.links[link].inbox.take() else { return false };
         let (mut taken, mut sender_waits) = (0, false);
-        while taken < BATCH {
+        while taken < quota {
             let Some(frame) = inbox.peek() else {
                 self.paths.links[link].held_since = None;
                 break;
@@ -53,13 +56,16 @@ impl State {
             taken += 1;
             if long {
                 sender_waits |= inbox.release();
+                self.paths.links[link].pace.end_run();
             }
         }
         self.finish_batch();
+        let link = &mut self.paths.links[link];
         if inbox.release() | sender_waits {
-            self.paths.links[link].alert();
+            link.alert();
         }
-        self.paths.links[link].inbox = Some(inbox);
+        link.pace.note_taken(taken);
+        link.inbox = Some(inbox);
         taken > 0
     }
 
@@ -200,7 +206,7 @@ impl State {
     /// A peer has gone. What it sent before still counts.
     pub fn drop_link(&mut self, peer: MemberId) {
         let Some(link) = self.paths.links.position(peer) else { return };
-        while self.take_frames(link) {}
+        while self.take_frames(link, u32::MAX) {}
         for qpn in self.paths.links.remove(link).blocked {
             if let Some(qp) = self.qps.get(qpn) {
                 qp.blocked = false;

@@ -1,5 +1,6 @@
 //! The links to other members: making, finding and dropping them.
 
+use super::pace::Pace;
 use super::shortcut::Shortcuts;
 use crate::daemon::Daemon;
 use crate::home::Home;
@@ -38,6 +39,7 @@ pub struct Link {
     pub awaited: u32,
     /// How far the peer had consumed when it seemed to stall, and since when, until it is nudged.
     stall: (u32, Option<Duration>),
+    pub pace: Pace,
     pub shortcuts: Shortcuts,
 }
 
@@ -183,6 +185,7 @@ impl Links {
             held_since: None,
             awaited: 0,
             stall: (0, None),
+            pace: Pace::default(),
             shortcuts: Shortcuts::default(),
         });
         Some(LinkId(self.links.len() - 1))

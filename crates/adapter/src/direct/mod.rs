@@ -7,6 +7,7 @@ pub mod frames;
 pub mod hop;
 pub mod intake;
 pub mod links;
+pub mod pace;
 mod shortcut;
 pub mod summary;
 mod views;

@@ -18,6 +18,8 @@ use transport::{Access, RegionKind, Shortcut, Span};
 
 /// Requests that follow each other this closely are a stream.
 const STREAM_GAP: Duration = Duration::from_nanos(700);
+/// A program that waits for each completion gains nothing from the ring.
+const STREAM_DEPTH: u32 = 3;
 /// The weight of recent requests at which a stream is better off in the ring.
 const STREAM_WEIGHT: u32 = 16;
 
@@ -47,7 +49,7 @@ impl Stream {
         let own_frames = 1 + shortcut.length / host::shared::ring::LONGEST_BODY;
         let pipelined =
             self.weight >= STREAM_WEIGHT && pushed.wrapping_sub(pushed_then) > 2 * own_frames;
-        self.weight = if now - then < STREAM_GAP || shortcut.backlog > 0 || pipelined {
+        self.weight = if now - then < STREAM_GAP || pipelined {
             (self.weight + own_frames).min(2 * STREAM_WEIGHT)
         } else {
             self.weight / 2
@@ -102,10 +104,9 @@ impl Link {
             let Some(memory) = *self.shortcuts.memory.get_or_insert_with(reach) else {
                 return false;
             };
-            if !mappable
-                && self.shortcuts.stream.note(shortcut, self.outbox.pushed())
-                && self.peer != home.member
-            {
+            let may_stream =
+                shortcut.unpolled >= STREAM_DEPTH && !mappable && self.peer != home.member;
+            if may_stream && self.shortcuts.stream.note(shortcut, self.outbox.pushed()) {
                 if self.board.attention() != Attention::Asleep {
                     return false;
                 }
@@ -120,7 +121,9 @@ impl Link {
                 caller,
                 still_granted,
             );
-            self.shortcuts.stream.last.0 = host::thread::now();
+            if may_stream {
+                self.shortcuts.stream.last.0 = host::thread::now();
+            }
             copied
         };
         if done {

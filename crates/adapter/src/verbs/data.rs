@@ -1,6 +1,7 @@
 //! The data path's verbs: posting, polling and arming.
 
 use crate::device::{Locked, State};
+use crate::direct::pace::Look;
 use crate::resources::Resources;
 use crate::resources::completion_queue::Armed;
 use crate::{Adapter, Result};
@@ -197,7 +198,7 @@ impl State {
         if self.pulse.note_poll() {
             self.tick();
         }
-        self.progress()
+        self.progress(Look::Passing)
     }
 
     fn stop_relying_on_polls(&mut self) {

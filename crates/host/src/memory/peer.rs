@@ -72,8 +72,10 @@ impl PeerMemory {
         let local: SmallVec<[Iovec; 4]> =
             local.iter().map(|span| [span.address, span.length.into()]).collect();
         let length = u64::from(remote.length);
-        // Only a second iovec makes the kernel store the last byte last.
-        let split = u64::from(direction == Direction::ToPeer && length > 1);
+        // Only a second iovec makes the kernel store the last byte last. It never fills a single
+        // word from the top down.
+        let spans_words = remote.address % 8 + length > 8;
+        let split = u64::from(direction == Direction::ToPeer && spans_words);
         let words = [remote.address, length - split, remote.address + length - split, split];
         for (place, word) in lease.iovecs.iter().zip(words) {
             place.store(word, Relaxed);

@@ -112,8 +112,14 @@ pub struct Inbox {
 
 impl Inbox {
     #[inline(always)]
-    pub fn has_frame(&self) -> bool {
-        self.consumer.has_frame(&self.lane.get().ring)
+    pub fn has_frames(&self, count: u32) -> bool {
+        self.consumer.has_frames(&self.lane.get().ring, count)
+    }
+
+    /// See [`Consumer::prefetch`].
+    #[inline(always)]
+    pub fn prefetch(&self, count: u32) {
+        self.consumer.prefetch(&self.lane.get().ring, count);
     }
 
     #[inline(always)]

@@ -101,6 +101,16 @@ fn prefetch_for_writing(slot: &Slot) {
     let _ = slot;
 }
 
+#[inline(always)]
+fn prefetch(slot: &Slot) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch has no effect but on speed.
+    unsafe {
+        std::arch::asm!("prefetcht0 [{}]", in(reg) slot, options(nostack, readonly, preserves_flags));
+    }
+    let _ = slot;
+}
+
 const fn next_lap(bytes: u32) -> u32 {
     bytes.wrapping_add(BULK_BYTES - 1) & !(BULK_BYTES - 1)
 }
@@ -130,6 +140,8 @@ impl Producer {
             return false;
         }
         let slot = ring.slot(self.head.frames);
+        // Stores leave in order, so without this each would wait for the line before.
+        prefetch_for_writing(slot);
         // SAFETY: the consumer has released this slot, and does not look until it is stamped.
         let contents = unsafe { &mut *slot.contents.get() };
         let head_length = head(&mut contents.bytes);
@@ -240,9 +252,17 @@ pub struct Consumer {
 }
 
 impl Consumer {
+    /// Whether at least `count` frames wait.
     #[inline(always)]
-    pub fn has_frame(&self, ring: &Ring) -> bool {
-        ring.slot(self.position.frames).stamp.load(Acquire) == self.position.frames.wrapping_add(1)
+    pub fn has_frames(&self, ring: &Ring, count: u32) -> bool {
+        let stamp = self.position.frames.wrapping_add(count);
+        ring.slot(stamp.wrapping_sub(1)).stamp.load(Acquire) == stamp
+    }
+
+    /// Starts to fetch the next `count` slots, so that their cache misses overlap.
+    #[inline(always)]
+    pub fn prefetch(&self, ring: &Ring, count: u32) {
+        (0..count).for_each(|ahead| prefetch(ring.slot(self.position.frames.wrapping_add(ahead))));
     }
 
     /// The oldest frame that has not been passed.
@@ -251,7 +271,7 @@ impl Consumer {
     /// This must be the ring's only consumer, and always be used with the same ring.
     #[inline(always)]
     pub unsafe fn peek<'a>(&'a self, ring: &'a Ring) -> Option<Frame<'a>> {
-        if !self.has_frame(ring) {
+        if !self.has_frames(ring, 1) {
             return None;
         }
         // SAFETY: the slot is stamped, and cannot be released while `self` is borrowed.
