@@ -1,0 +1,229 @@
+/* What perftest cannot ask for.
+ *
+ *     scale send|write|post SIZE COUNT SGES POOL THREADS QPS    messages a second, in millions
+ *     scale register SIZE COUNT                                 microseconds for each region
+ *     scale connect COUNT                                       microseconds for each pair of QPs
+ *
+ * Traffic goes to a child process. Buffers start at odd addresses, and walk through POOL bytes, so
+ * that a large pool is never in the cache. `post` writes with ibv_wr_*. Each thread has QPS pairs.
+ */
+#include <err.h>
+#include <infiniband/verbs.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+#define NEED(value) ({ __auto_type got = (value); if (!got) err(1, #value); got; })
+#define RIGHTS (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)
+
+enum { DEPTH = 128, MOST_SGES = 32 };
+
+struct lane {
+    pthread_t thread;
+    struct ibv_cq *cq;
+    struct ibv_srq *srq;
+    struct ibv_qp **qps;
+};
+
+static struct ibv_pd *pd;
+static struct ibv_mr *mr, peer_mr;
+static const char *mode;
+static size_t size, count, sges = 1, pool, threads, qps;
+
+static double seconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec + now.tv_nsec / 1e9;
+}
+
+static void open_device(void)
+{
+    pd = NEED(ibv_alloc_pd(NEED(ibv_open_device(NEED(ibv_get_device_list(NULL))[0]))));
+}
+
+static void *map(size_t length)
+{
+    return mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+}
+
+static struct ibv_qp *create_qp(struct lane *lane)
+{
+    return NEED(ibv_create_qp_ex(pd->context, &(struct ibv_qp_init_attr_ex){
+        .send_cq = lane->cq, .recv_cq = lane->cq, .srq = lane->srq, .qp_type = IBV_QPT_RC,
+        .cap = {.max_send_wr = DEPTH, .max_send_sge = sges}, .sq_sig_all = 1, .pd = pd,
+        .comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+        .send_ops_flags = IBV_QP_EX_WITH_RDMA_WRITE}));
+}
+
+static void connect_qp(struct ibv_qp *qp, uint32_t peer)
+{
+    static const int masks[] = {
+        IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
+        IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
+            IBV_QP_MIN_RNR_TIMER,
+        IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC};
+    static union ibv_gid gid;
+    NEED(gid.global.interface_id || !ibv_query_gid(pd->context, 1, 0, &gid));
+    struct ibv_qp_attr attr = {
+        .port_num = 1, .qp_access_flags = RIGHTS, .path_mtu = IBV_MTU_4096, .dest_qp_num = peer,
+        .ah_attr = {.is_global = 1, .grh.dgid = gid, .port_num = 1},
+        .timeout = 14, .retry_cnt = 7, .rnr_retry = 7, .min_rnr_timer = 12};
+    for (attr.qp_state = IBV_QPS_INIT; attr.qp_state <= IBV_QPS_RTS; attr.qp_state++)
+        NEED(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | masks[attr.qp_state - IBV_QPS_INIT]));
+}
+
+static struct lane create_lane(void)
+{
+    return (struct lane){
+        .cq = NEED(ibv_create_cq(pd->context, 4 * DEPTH, NULL, NULL, 0)),
+        .srq = NEED(ibv_create_srq(pd, &(struct ibv_srq_init_attr){.attr = {4 * DEPTH, sges}}))};
+}
+
+static size_t offset_of(size_t message)
+{
+    return 1 + message * (size + 2) % pool;
+}
+
+static struct ibv_sge *describe(struct ibv_sge *list, size_t message)
+{
+    for (size_t i = 0; i < sges; i++)
+        list[i] = (struct ibv_sge){(uintptr_t)mr->addr + offset_of(message) + i * (size / sges), size / sges, mr->lkey};
+    return list;
+}
+
+static size_t reap(struct lane *lane)
+{
+    struct ibv_wc done[16];
+    int found = ibv_poll_cq(lane->cq, 16, done);
+    for (int i = 0; i < found; i++)
+        NEED(done[i].status == IBV_WC_SUCCESS);
+    return found;
+}
+
+static void *send_all(void *argument)
+{
+    struct lane *lane = argument;
+    struct ibv_sge list[MOST_SGES];
+    struct ibv_send_wr *bad, request = {.sg_list = list, .num_sge = sges, .wr.rdma.rkey = peer_mr.rkey};
+    request.opcode = *mode == 's' ? IBV_WR_SEND : IBV_WR_RDMA_WRITE;
+    for (size_t posted = 0, done = 0; done < count; done += reap(lane)) {
+        for (; posted < count && posted - done < DEPTH; posted++) {
+            struct ibv_qp *qp = lane->qps[posted % qps];
+            describe(list, posted);
+            request.wr.rdma.remote_addr = (uintptr_t)peer_mr.addr + offset_of(posted);
+            if (*mode != 'p') {
+                NEED(!ibv_post_send(qp, &request, &bad));
+                continue;
+            }
+            struct ibv_qp_ex *builder = ibv_qp_to_qp_ex(qp);
+            ibv_wr_start(builder);
+            ibv_wr_rdma_write(builder, peer_mr.rkey, request.wr.rdma.remote_addr);
+            ibv_wr_set_sge_list(builder, sges, list);
+            NEED(!ibv_wr_complete(builder));
+        }
+    }
+    return NULL;
+}
+
+static void *receive_all(void *argument)
+{
+    struct lane *lane = argument;
+    struct ibv_sge list[MOST_SGES];
+    struct ibv_recv_wr *bad, request = {.sg_list = list, .num_sge = sges};
+    for (size_t posted = 0, done = 0; *mode == 's' && done < count; done += reap(lane))
+        for (; posted - done < 4 * DEPTH; posted++) {
+            describe(list, posted);
+            NEED(!ibv_post_srq_recv(lane->srq, &request, &bad));
+        }
+    return NULL;
+}
+
+static void swap(int socket, const void *ours, void *theirs, size_t length)
+{
+    NEED(write(socket, ours, length) == (ssize_t)length);
+    NEED(read(socket, theirs, length) == (ssize_t)length);
+}
+
+static double traffic(void)
+{
+    int sockets[2];
+    NEED(!socketpair(AF_UNIX, SOCK_SEQPACKET, 0, sockets));
+    int is_sender = fork() > 0, socket = sockets[is_sender];
+    close(sockets[!is_sender]);
+    open_device();
+    mr = NEED(ibv_reg_mr(pd, memset(map(pool + size), 1, pool + size), pool + size, RIGHTS));
+    swap(socket, mr, &peer_mr, sizeof *mr);
+    struct lane lanes[threads];
+    for (struct lane *lane = lanes; lane < lanes + threads; lane++) {
+        *lane = create_lane();
+        lane->qps = NEED(calloc(qps, sizeof *lane->qps));
+        for (size_t i = 0; i < qps; i++) {
+            uint32_t peer;
+            lane->qps[i] = create_qp(lane);
+            swap(socket, &lane->qps[i]->qp_num, &peer, sizeof peer);
+            connect_qp(lane->qps[i], peer);
+        }
+    }
+    char step = 0;
+    swap(socket, &step, &step, 1);
+    double start = seconds();
+    for (size_t i = 0; i < threads; i++)
+        NEED(!pthread_create(&lanes[i].thread, NULL, is_sender ? send_all : receive_all, &lanes[i]));
+    for (size_t i = 0; i < threads; i++)
+        pthread_join(lanes[i].thread, NULL);
+    double took = seconds() - start;
+    swap(socket, &step, &step, 1);
+    if (!is_sender)
+        exit(0);
+    wait(NULL);
+    return threads * count / took / 1e6;
+}
+
+/* In both of these, everything exists at once before any of it goes. */
+static double registration(void)
+{
+    open_device();
+    char *memory = map(size);
+    struct ibv_mr **regions = NEED(calloc(count, sizeof *regions));
+    double start = seconds();
+    for (size_t i = 0; i < count; i++)
+        regions[i] = NEED(ibv_reg_mr(pd, memory, size, RIGHTS));
+    for (size_t i = 0; i < count; i++)
+        NEED(!ibv_dereg_mr(regions[i]));
+    return (seconds() - start) / count * 1e6;
+}
+
+static double connection(void)
+{
+    open_device();
+    struct lane lane = create_lane();
+    struct ibv_qp **all = NEED(calloc(2 * count, sizeof *all));
+    double start = seconds();
+    for (size_t i = 0; i < 2 * count; i++)
+        all[i] = create_qp(&lane);
+    for (size_t i = 0; i < 2 * count; i++)
+        connect_qp(all[i], all[i ^ 1]->qp_num);
+    for (size_t i = 0; i < 2 * count; i++)
+        NEED(!ibv_destroy_qp(all[i]));
+    return (seconds() - start) / count * 1e6;
+}
+
+int main(int argc, char **argv)
+{
+    size_t *numbers[] = {&size, &count, &sges, &pool, &threads, &qps};
+    mode = argc > 2 ? argv[1] : "";
+    int connects = *mode == 'c', registers = *mode == 'r';
+    if (argc != (connects ? 3 : registers ? 4 : 8))
+        errx(2, "see the head of scale.c for its arguments");
+    for (int i = 2; i < argc; i++)
+        *numbers[i - 2 + connects] = strtoull(argv[i], NULL, 0);
+    NEED(sges <= MOST_SGES);
+    printf("%g\n", connects ? connection() : registers ? registration() : traffic());
+}
