@@ -2,7 +2,6 @@
 //!
 //! `scripts/test` installs what they need. C sources are in `tests/c`.
 
-#[allow(dead_code, unused_imports)]
 mod harness;
 
 mod behaviour;

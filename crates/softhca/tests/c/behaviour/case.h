@@ -182,6 +182,9 @@ void force_state(enum ibv_qp_state);
 struct ibv_qp_attr query_qp(void);
 struct ibv_device_attr query_device(void);
 
+/* Returns once the other side has taken a SIGSTOP. */
+void stop_peer(void);
+
 /* buffer.c: memory whose every byte is accounted for. */
 
 void *map_private(size_t size);

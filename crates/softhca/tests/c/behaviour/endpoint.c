@@ -193,3 +193,17 @@ struct ibv_device_attr query_device(void) {
     OK(ibv_query_device(context, &attr));
     return attr;
 }
+
+static bool is_stopped(pid_t pid) {
+    char path[64], state = 0;
+    snprintf(path, sizeof path, "/proc/%d/stat", pid);
+    FILE *file = MADE(fopen(path, "r"));
+    CHECK_EQUAL(fscanf(file, "%*d %*s %c", &state), 1);
+    fclose(file);
+    return state == 'T';
+}
+
+void stop_peer(void) {
+    OK(kill(peer.pid, SIGSTOP));
+    while (!is_stopped(peer.pid)) relax();
+}

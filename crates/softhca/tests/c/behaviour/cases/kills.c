@@ -143,20 +143,6 @@ CASE(a_survivor_gets_an_error_and_keeps_its_other_connections) {
         relax();
 }
 
-static bool is_stopped(pid_t pid) {
-    char path[64], state = 0;
-    snprintf(path, sizeof path, "/proc/%d/stat", pid);
-    FILE *file = MADE(fopen(path, "r"));
-    CHECK_EQUAL(fscanf(file, "%*d %*s %c", &state), 1);
-    fclose(file);
-    return state == 'T';
-}
-
-static void stop_peer(void) {
-    OK(kill(peer.pid, SIGSTOP));
-    while (!is_stopped(peer.pid)) relax();
-}
-
 /* Sets up and tears down a connection to the same peer, which never answers it. */
 static void churn(void) {
     struct ibv_qp *lasting = qp;

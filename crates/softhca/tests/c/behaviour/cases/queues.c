@@ -93,6 +93,22 @@ CASE(a_shared_queue_warns_once_below_its_limit) {
     }
 }
 
+CASE(a_shared_queue_can_grow) {
+    CONNECT(.with_srq = true, .depth = 2);
+    struct ibv_srq_attr attr;
+    OK(ibv_query_srq(srq, &attr));
+    for (int i = 0; i < attr.max_wr; i++) RECEIVE(.id = i);
+    CHECK_EQUAL(post_receive(WORK()), ENOMEM);
+    CHECK_EQUAL(ibv_modify_srq(srq, &(struct ibv_srq_attr){attr.max_wr - 1}, IBV_SRQ_MAX_WR),
+                EINVAL);
+    OK(ibv_modify_srq(srq, &(struct ibv_srq_attr){attr.max_wr + 1}, IBV_SRQ_MAX_WR));
+    RECEIVE(.id = attr.max_wr);
+    for (int i = 0; i <= attr.max_wr; i++) {
+        DO(SUCCESS, .length = 0);
+        CHECK_EQUAL(RECEIVED(SUCCESS).wr_id, i);
+    }
+}
+
 static void expect_cq_event(struct ibv_cq **expected) {
     struct ibv_cq *cq;
     void *tag;

@@ -6,8 +6,7 @@ CASE(the_fast_path_is_open) {
     CONNECT();
     expect_connection_works();
     ON(A) {
-        OK(kill(peer.pid, SIGSTOP));
-        usleep(20000);
+        stop_peer();
         DO(SUCCESS, .opcode = IBV_WR_RDMA_WRITE, .offset = 8 * KIB, .length = 8 * KIB,
            .remote_offset = 8 * KIB);
         OK(kill(peer.pid, SIGCONT));

@@ -128,6 +128,25 @@ CASE_FOR(READ_DEPTHS, read_depths_round_up) {
     }
 }
 
+static const struct {
+    uint8_t reads;
+    enum ibv_wc_status worst;
+} PROMISES[] = {{2, IBV_WC_SUCCESS}, {16, IBV_WC_REM_INV_REQ_ERR}};
+
+/* The reads pile up while the responder is stopped, and then all reach it at once. */
+CASE_FOR(PROMISES, more_reads_than_the_responder_serves_are_invalid) {
+    CONNECT(.reads = row.reads, .served_reads = 2);
+    ON(A) {
+        stop_peer();
+        for (int i = 0; i < 16; i++) POST(.opcode = IBV_WR_RDMA_READ);
+        OK(kill(peer.pid, SIGCONT));
+        enum ibv_wc_status status = IBV_WC_SUCCESS;
+        for (int i = 0; i < 16 && !status; i++) status = next_completion(send_cq).status;
+        CHECK_EQUAL(status, row.worst);
+        expect_anything(0, 8);
+    }
+}
+
 CASE(serving_no_reads_turns_them_off) {
     CONNECT(.served_reads = 0);
     ON(A) {
