@@ -9,7 +9,7 @@ use abi::*;
 use adapter::{Error, Result};
 use host::device::NAME;
 use libc::{c_char, c_int};
-use rustix::fd::{AsRawFd, FromRawFd, OwnedFd};
+use rustix::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::cell::UnsafeCell;
 use std::mem::offset_of;
 use std::ptr;
@@ -108,11 +108,6 @@ impl Context {
         self.0.get()
     }
 
-    pub fn async_fd(&self) -> c_int {
-        // SAFETY: nobody changes this member.
-        unsafe { (*self.c()).async_fd }
-    }
-
     pub fn has_vector(vector: u32) -> bool {
         vector < COMPLETION_VECTORS
     }
@@ -128,8 +123,14 @@ impl Context {
         if let Some(session) = sessions.get(&self.c().addr()) {
             return Ok(session.clone());
         }
-        // SAFETY: the descriptor's owner was the parent's session, which is never dropped here.
-        let events = EventQueue::in_place_of(unsafe { OwnedFd::from_raw_fd(self.async_fd()) })?;
+        let events = EventQueue::new()?;
+        // SAFETY: the lock keeps other verbs from this member. If the program has closed the old
+        // descriptor, at worst the kernel answers EBADF.
+        unsafe {
+            let shared_with_parent =
+                ptr::replace(&raw mut (*self.c()).async_fd, events.descriptor());
+            events.wait_like(BorrowedFd::borrow_raw(shared_with_parent));
+        }
         let session = Arc::new(Session { adapter, link, events, objects: <_>::default() });
         sessions.insert(self.c().addr(), session.clone());
         Ok(session)

@@ -11,11 +11,11 @@ use abi::*;
 use adapter::{Adapter, Cookie, Error, Event, Result};
 use libc::{c_int, c_void};
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::fd::{AsRawFd, OwnedFd};
-use rustix::io::{DupFlags, IoSliceMut, ReadWriteFlags};
+use rustix::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use rustix::io::{IoSliceMut, ReadWriteFlags};
 use rustix::thread::{Timespec, nanosleep};
 use std::collections::VecDeque;
-use std::mem::{ManuallyDrop, MaybeUninit};
+use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI64, AtomicPtr};
@@ -44,22 +44,16 @@ enum Subject {
 
 impl EventQueue {
     pub fn new() -> Result<Arc<Self>> {
-        Self::counting_in(new_counter())
-    }
-
-    /// Takes over the number and the flags of a descriptor that is shared with the parent.
-    pub fn in_place_of(inherited: OwnedFd) -> Result<Arc<Self>> {
-        let mut inherited = ManuallyDrop::new(inherited);
-        Self::counting_in(new_counter().and_then(|fresh| {
-            rustix::fs::fcntl_setfl(&fresh, rustix::fs::fcntl_getfl(&*inherited)?)?;
-            rustix::io::dup3(fresh, &mut inherited, DupFlags::CLOEXEC)?;
-            Ok(ManuallyDrop::into_inner(inherited))
-        }))
-    }
-
-    fn counting_in(counter: rustix::io::Result<OwnedFd>) -> Result<Arc<Self>> {
+        let counter = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::SEMAPHORE);
         let counter = counter.map_err(Error::from_system("make a descriptor for events"))?;
         Ok(Arc::new(Self { counter: host::kept::keep(counter), pending: Mutex::default() }))
+    }
+
+    /// Does not block if `other` does not.
+    pub fn wait_like(&self, other: BorrowedFd) {
+        if let Ok(flags) = rustix::fs::fcntl_getfl(other) {
+            let _ = rustix::fs::fcntl_setfl(&self.counter, flags & rustix::fs::OFlags::NONBLOCK);
+        }
     }
 
     pub fn descriptor(&self) -> c_int {
@@ -100,10 +94,6 @@ impl EventQueue {
             !goes
         });
     }
-}
-
-fn new_counter() -> rustix::io::Result<OwnedFd> {
-    eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::SEMAPHORE)
 }
 
 /// The word whose first bytes are this `int`.
@@ -224,8 +214,7 @@ fn port_event_type(change: PortChange) -> u32 {
 /// a cancellation point. For that last reason, this frame and its callers own nothing.
 fn wait_for_event<T: Copy>(
     verb: &str,
-    descriptor: c_int,
-    adapter: impl Fn() -> Result<&'static Adapter> + Copy,
+    locate: impl Fn() -> Result<(&'static Adapter, c_int)> + Copy,
     take: impl Fn() -> Result<Option<T>> + Copy,
 ) -> Option<T> {
     #[inline(never)]
@@ -234,7 +223,8 @@ fn wait_for_event<T: Copy>(
     }
 
     loop {
-        shielded(verb, || adapter().map(Adapter::prepare_to_wait))?;
+        let (_, descriptor) =
+            shielded(verb, || locate().inspect(|(adapter, _)| adapter.prepare_to_wait()))?;
         let mut count = 0u64;
         // SAFETY: the buffer has those eight bytes.
         if unsafe { crate::hooks::read(descriptor, (&raw mut count).cast(), 8) } < 0 {
@@ -251,9 +241,9 @@ pub extern "C-unwind" fn ibv_get_async_event(
     context: &Context,
     event: &mut MaybeUninit<ibv_async_event>,
 ) -> c_int {
-    let adapter = || Ok(context.session()?.adapter);
+    let locate = || context.session().map(|session| (session.adapter, session.events.descriptor()));
     let take = || Ok(context.session()?.events.take());
-    let taken = wait_for_event("ibv_get_async_event", context.async_fd(), adapter, take);
+    let taken = wait_for_event("ibv_get_async_event", locate, take);
     let Some((event_type, element)) = taken else { return -1 };
     event.write(ibv_async_event { element, event_type });
     0
@@ -312,8 +302,8 @@ pub extern "C-unwind" fn ibv_get_cq_event(
     cq: &mut MaybeUninit<*mut ibv_cq>,
     cq_context: &mut MaybeUninit<*mut c_void>,
 ) -> c_int {
-    let (adapter, take) = (|| channel.adapter(), || Ok(channel.events.take()));
-    let taken = wait_for_event("ibv_get_cq_event", channel.events.descriptor(), adapter, take);
+    let locate = || Ok((channel.adapter()?, channel.events.descriptor()));
+    let taken = wait_for_event("ibv_get_cq_event", locate, || Ok(channel.events.take()));
     let Some((_, element)) = taken else { return -1 };
     // SAFETY: only CQs use a channel, and this one cannot go until the event is acknowledged.
     cq_context.write(unsafe { (**cq.write(element.cast())).cq_context });

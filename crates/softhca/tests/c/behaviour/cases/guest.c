@@ -29,6 +29,25 @@ CASE(a_forked_child_uses_the_device_beside_its_parent) {
     expect_connection_works();
 }
 
+CASE(a_forked_child_goes_on_with_its_parents_context_and_domain) {
+    CONNECT(.memory = map_private(256 * KIB));
+    int parents_events = context->async_fd;
+    pid_t child = fork();
+    if (child == 0) {
+        start_conversation();
+        CHECK_EQUAL(post(WORK()), EIO);
+        CONNECT(.with_srq = true);
+        expect_connection_works();
+        meet();
+        force_state(IBV_QPS_ERR);
+        expect_unreadable(parents_events);
+        CHECK(EVENT(QP_LAST_WQE_REACHED).element.qp == qp);
+        exit(0);
+    }
+    expect_child_succeeds(child);
+    expect_connection_works();
+}
+
 CASE(a_child_that_tears_down_what_it_inherited_harms_no_parent) {
     CONNECT(.memory = map_private(256 * KIB), .with_channel = true);
     expect_connection_works();
