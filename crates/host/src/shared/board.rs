@@ -2,8 +2,8 @@
 #![allow(unsafe_code)]
 
 use super::Shareable;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+use super::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use super::atomic::{AtomicU32, AtomicU64, fence};
 
 /// Who will notice a new frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

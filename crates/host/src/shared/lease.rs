@@ -3,8 +3,8 @@
 //! The peer takes the lease, *then* checks the key, then copies. The owner withdraws the key,
 //! *then* looks at the lease. One of them is sure to see the other.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+use super::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use super::atomic::{AtomicBool, AtomicU64, fence};
 
 /// In place of a thread id: the copy is into mapped memory, where nothing can stop it.
 const UNSTOPPABLE: u32 = u32::MAX;

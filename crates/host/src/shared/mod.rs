@@ -10,6 +10,9 @@ mod link;
 pub mod ring;
 mod segment;
 
+// The tests in `tests/interleavings` put loom's atomics in their place.
+use std::sync::atomic;
+
 pub use board::{Attention, Board, Identity, Record};
 pub use fabric_page::{BlockOwner, FabricPage};
 pub use lease::Lease;

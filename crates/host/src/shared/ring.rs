@@ -5,9 +5,9 @@
 //! holds, so the consumer needs no shared head to find work.
 #![allow(unsafe_code)]
 
+use super::atomic::Ordering::{Acquire, Relaxed, Release};
+use super::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::cell::UnsafeCell;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 const SLOTS: u32 = 512;
 /// Slots that only urgent frames may take, so that acknowledgements pass a full ring.

@@ -1,0 +1,185 @@
+//! Loom runs the code that processes share through the interleavings, and the stale reads, that
+//! the memory model allows. The source files are the product's own, over other atomics.
+#![allow(unsafe_code)]
+
+mod atomic;
+#[allow(dead_code)]
+#[path = "../../src/shared/board.rs"]
+mod board;
+#[allow(dead_code)]
+#[path = "../../src/shared/lease.rs"]
+mod lease;
+#[allow(dead_code)]
+#[path = "../../src/shared/ring.rs"]
+mod ring;
+
+use board::{Attention, Board, Record};
+use lease::Lease;
+use loom::cell::UnsafeCell;
+use loom::thread::{spawn, yield_now};
+use ring::{Consumer, LONGEST_BODY, Label, Producer, Ring, SLOT_BYTES};
+use softhca_host::shared::{Segment, Shareable};
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
+
+/// What the lease needs from the system.
+mod thread {
+    #[derive(Default)]
+    pub struct Backoff(());
+
+    impl Backoff {
+        pub fn wait(&mut self) -> bool {
+            loom::thread::yield_now();
+            false
+        }
+    }
+
+    pub fn is_stopped(_thread: u32) -> bool {
+        false
+    }
+}
+
+#[repr(C)]
+struct Page {
+    ring: Ring,
+    lease: Lease,
+    key: Record,
+    board: Board,
+}
+
+// SAFETY: it holds only atomics, and cells of plain numbers.
+unsafe impl Shareable for Page {}
+
+struct Shared {
+    page: Segment<Page>,
+    /// Loom cannot see plain memory, so each access to some is repeated on a cell that it can.
+    shadows: RefCell<HashMap<*const u8, UnsafeCell<()>>>,
+}
+
+impl Shared {
+    fn write(&self, bytes: &mut [u8], value: u32) {
+        self.shadows.borrow_mut().entry(bytes.as_ptr()).or_default().with_mut(|_| ());
+        bytes[..4].copy_from_slice(&value.to_ne_bytes());
+    }
+
+    fn read(&self, bytes: &[u8]) -> u32 {
+        self.shadows.borrow()[&bytes.as_ptr()].with(|_| ());
+        u32::from_ne_bytes(*bytes.first_chunk().unwrap())
+    }
+
+    /// Pushes a frame whose head and body start with its number.
+    fn push(&self, producer: &mut Producer, length: u32) -> bool {
+        let number = producer.pushed();
+        let head = |head: &mut [u8; SLOT_BYTES]| {
+            self.write(head, number);
+            4
+        };
+        let body = (length, |body: &mut [u8]| self.write(body, number));
+        // SAFETY: each model has one producer.
+        unsafe { producer.push(&self.page.ring, (Label::default(), true), head, body) }
+    }
+
+    /// Waits for the next frame, checks it, and gives its room back.
+    fn take(&self, consumer: &mut Consumer, number: u32) {
+        while !consumer.has_frames(&self.page.ring, 1) {
+            yield_now();
+        }
+        // SAFETY: each model has one consumer.
+        let frame = unsafe { consumer.peek(&self.page.ring) }.unwrap();
+        assert_eq!([self.read(frame.head), self.read(frame.body)], [number; 2]);
+        consumer.pass(frame.finish());
+        consumer.release(&self.page.ring);
+    }
+}
+
+/// `atomics` is how many the model touches.
+fn check(atomics: usize, model: impl Fn(Rc<Shared>) + Send + Sync + 'static) {
+    let mut builder = loom::model::Builder::new();
+    (builder.max_branches, builder.preemption_bound) = (10_000, Some(3));
+    builder.check(move || {
+        atomic::provide(atomics);
+        let page = Segment::create("test").unwrap().0;
+        model(Rc::new(Shared { page, shadows: RefCell::default() }));
+    });
+}
+
+/// Has the producer push `count` frames while the consumer takes the first `count`.
+fn race(shared: Rc<Shared>, mut producer: Producer, count: u32, length: u32) {
+    let reader = shared.clone();
+    let consumer = spawn(move || {
+        let mut consumer = Consumer::default();
+        (0..count).for_each(|number| reader.take(&mut consumer, number));
+    });
+    for _ in 0..count {
+        while !shared.push(&mut producer, length) {
+            yield_now();
+        }
+    }
+    consumer.join().unwrap();
+}
+
+#[test]
+fn frames_arrive_whole_and_in_order() {
+    // The longest starts the bulk area again whenever the consumer has caught up.
+    for length in [8, 1000, LONGEST_BODY] {
+        check(8, move |shared| race(shared, Producer::default(), 3, length));
+    }
+}
+
+#[test]
+fn a_full_ring_reuses_only_what_has_been_read() {
+    // The first runs out of slots, and the second out of bulk area.
+    for (length, atomics, count) in [(8, 600, 1), (LONGEST_BODY, 16, 2)] {
+        check(atomics, move |shared| {
+            let mut producer = Producer::default();
+            while shared.push(&mut producer, length) {}
+            race(shared, producer, count, length);
+        });
+    }
+}
+
+#[test]
+fn a_consumer_that_goes_to_sleep_sees_the_frame_or_is_woken() {
+    check(8, |shared| {
+        shared.page.board.set_attention(Attention::Awake);
+        let sleeper = shared.clone();
+        let saw_frame = spawn(move || {
+            sleeper.page.board.set_attention(Attention::Asleep);
+            Consumer::default().has_frames(&sleeper.page.ring, 1)
+        });
+        assert!(shared.push(&mut Producer::default(), 8));
+        let rang = shared.page.board.claims_wake_up();
+        assert!(saw_frame.join().unwrap() || rang);
+    });
+}
+
+#[test]
+fn a_record_is_never_read_half_changed() {
+    check(8, |shared| {
+        shared.page.key.publish(1, [1; _]);
+        let owner = shared.clone();
+        spawn(move || owner.page.key.publish(2, [2; _]));
+        if let Some((stamp, words)) = shared.page.key.read() {
+            assert_eq!(words, [stamp; Record::WORDS]);
+        }
+    });
+}
+
+#[test]
+fn no_copy_goes_on_once_its_key_is_revoked() {
+    check(12, |shared| {
+        shared.page.key.publish(1, [1; _]);
+        let memory = Rc::new(UnsafeCell::new(()));
+        let (peer, target) = (shared.clone(), memory.clone());
+        spawn(move || {
+            let _held = peer.page.lease.take(None);
+            if peer.page.key.stamp() == 1 {
+                target.with_mut(|_| ());
+            }
+        });
+        shared.page.key.withdraw();
+        shared.page.lease.revoke(|| true);
+        memory.with_mut(|_| ());
+    });
+}
