@@ -49,7 +49,7 @@ def wire(name: str, line: str, note: str = "", options: str = "") -> Row:
 
 
 def scale(arguments: str, factor: float = 1) -> Measurement:
-    return lambda: factor * float(output(f"{RUN} {compiled('scale.c', libraries='-libverbs')} {arguments}"))
+    return lambda: factor * float(output(f"{RUN} {compiled('scale.c', 'cc -pthread -libverbs')} {arguments}"))
 
 
 def traffic(name: str, work: str, mode: str, size: int, **shape: int) -> Row:
