@@ -40,6 +40,7 @@ def linked(measurement: Callable[[Ends], Measurement]) -> Measurement:
             output(f"{near} ip link add eth0 type veth peer name eth0 netns {far_pid}")
             for number, host in enumerate((near, far), 1):
                 output(f"{host} ip address add 192.0.2.{number}/24 dev eth0")
+                output(f"{host} ip address add 2001:db8::{number}/64 dev eth0 nodad")
                 output(f"{host} ip link set lo up")
                 output(f"{host} ip link set eth0 mtu {LINK_MTU} up")
             for host in near, far:

@@ -70,8 +70,11 @@ impl Qp {
 }
 
 pub struct QueuePairs {
-    /// A number without a queue pair belongs to an XRC shared receive queue.
+    /// A number without a queue pair is `recent`'s, or that of an XRC shared receive queue.
     pool: Pool<Option<Box<Qp>>>,
+    /// The last one that was looked up, and its number. A message needs it several times.
+    recent: Option<Box<Qp>>,
+    recent_number: Qpn,
     blocks: Vec<QpBlock>,
     /// Each block's place in `blocks`; for those of other processes, far past its end.
     ordinals: [u8; QpBlock::COUNT],
@@ -83,6 +86,8 @@ impl Default for QueuePairs {
     fn default() -> Self {
         Self {
             pool: Pool::new(limits::QPS),
+            recent: None,
+            recent_number: Qpn::MULTICAST,
             blocks: Vec::new(),
             ordinals: [u8::MAX; QpBlock::COUNT],
             groups: BTreeMap::new(),
@@ -111,16 +116,32 @@ impl QueuePairs {
     }
 
     pub fn insert(&mut self, index: u32, qp: Option<Qp>) {
+        self.make_recent(Qpn::MULTICAST);
         self.pool.insert(index, qp.map(Box::new));
     }
 
     pub fn remove(&mut self, qpn: Qpn) -> Option<Box<Qp>> {
+        self.make_recent(Qpn::MULTICAST);
         self.pool.remove(self.index(qpn))?
     }
 
     #[inline(always)]
     pub fn get(&mut self, qpn: Qpn) -> Option<&mut Qp> {
-        self.pool.get_mut(self.index(qpn))?.as_deref_mut()
+        if qpn != self.recent_number {
+            self.make_recent(qpn);
+        }
+        self.recent.as_deref_mut()
+    }
+
+    #[inline(never)]
+    fn make_recent(&mut self, qpn: Qpn) {
+        if let Some(place) = self.pool.get_mut(self.index(self.recent_number)) {
+            std::mem::swap(place, &mut self.recent);
+        }
+        if let Some(place) = self.pool.get_mut(self.index(qpn)) {
+            std::mem::swap(place, &mut self.recent);
+        }
+        self.recent_number = qpn;
     }
 
     /// For a verb, which must refuse a handle that names nothing.
@@ -130,7 +151,10 @@ impl QueuePairs {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Qp> {
-        self.pool.iter().filter_map(|(_, qp)| qp.as_deref())
+        let recent = self.index(self.recent_number);
+        self.pool.iter().filter_map(move |(index, qp)| {
+            if index == recent { &self.recent } else { qp }.as_deref()
+        })
     }
 
     pub fn numbers(&self) -> Vec<Qpn> {

@@ -474,7 +474,8 @@ impl QueuePair {
         };
         let mut local = Spans::new();
         let psns = (self.requester.next, self.requester.next.plus(entry.packets));
-        let (length, unpolled) = (entry.length, self.requester.occupied);
+        let (length, unpolled) =
+            (entry.length, self.requester.occupied.max(device.unpolled(self.config.send_cq)));
         let writes = needed != Access::REMOTE_WRITE;
         let rights = (self.config.pd, if writes { Access::LOCAL_WRITE } else { Access::empty() });
         let taken = entry.resolve((0, length), rights, device, &mut local).is_ok()

@@ -65,6 +65,8 @@ pub trait Device {
     /// See [`ReceiveQueue::lend`].
     fn lend_shared_receive(&mut self, srq: Srq, borrower: &mut ReceiveQueue) -> bool;
     fn complete(&mut self, cq: Cq, completion: Completion);
+    /// How many completions wait in the queue.
+    fn unpolled(&self, cq: Cq) -> u32;
     fn raise(&mut self, qp: Qpn, event: QpEvent);
     fn count(&mut self, counter: Counter);
 }
@@ -111,7 +113,7 @@ pub struct Shortcut<'a> {
     pub local: &'a [Span],
     /// The PSN that the peer must expect, and the one that it is to expect afterwards.
     pub psns: (Psn, Psn),
-    /// How many requests the program has posted and not yet seen complete, this one included.
+    /// How many requests the program has posted, at least, without having seen them complete.
     pub unpolled: u32,
 }
 

@@ -213,6 +213,11 @@ impl Device for Resources {
         }
     }
 
+    #[inline]
+    fn unpolled(&self, cq: Cq) -> u32 {
+        self.cqs[cq.0 as usize].len() as u32
+    }
+
     fn raise(&mut self, qp: Qpn, event: QpEvent) {
         self.news.push(News::Qp(qp, event));
     }

@@ -15,6 +15,11 @@ const POLLS_BETWEEN_TURNS: u32 = 128;
 /// A program that has armed a queue and then polls in vain this often is not about to sleep.
 const POLLS_AFTER_ARMING: u32 = 64;
 
+/// Sleeping and being woken costs about this much, so an event is waited for this long first.
+const SHORT_WAIT: Duration = Duration::from_micros(20);
+/// After this many long waits in a row, only every so many-th is tried as a short one.
+const LONG_WAITS: u32 = 8;
+
 /// How the program has been polling.
 #[derive(Debug, Default)]
 pub struct Polling {
@@ -24,6 +29,8 @@ pub struct Polling {
     patience: u32,
     since_turn: u32,
     vain_since_arming: u32,
+    /// How many waits for an event have found none in time, in a row.
+    long_waits: u32,
 }
 
 impl Polling {
@@ -186,6 +193,38 @@ impl Adapter {
     pub fn prepare_to_wait(&self) {
         if self.home.board.attention() == Attention::Polled {
             self.lock().stop_relying_on_polls();
+        }
+    }
+
+    /// Does the device's work on a thread that would otherwise sleep until `has_event`, for a
+    /// moment. That spares an event which comes soon two wake-ups.
+    pub fn wait_briefly(&self, has_event: impl Fn() -> bool) {
+        let mut state = self.lock();
+        let long_waits = state.polling.long_waits;
+        state.polling.long_waits = long_waits.wrapping_add(1);
+        if long_waits > LONG_WAITS && !long_waits.is_multiple_of(LONG_WAITS) {
+            return;
+        }
+        let stands_in = self.home.board.claims_wake_up();
+        let until = host::thread::now() + SHORT_WAIT;
+        loop {
+            let worked = state.progress(Look::Thorough);
+            drop(state);
+            let done = has_event();
+            if !done && !worked {
+                rustix::thread::sched_yield();
+            }
+            state = self.lock();
+            if done {
+                state.polling.long_waits = 0;
+            }
+            if done || host::thread::now() >= until {
+                break;
+            }
+        }
+        if stands_in {
+            self.home.board.set_attention(Attention::Asleep);
+            state.catch_up();
         }
     }
 }

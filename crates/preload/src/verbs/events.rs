@@ -60,6 +60,15 @@ impl EventQueue {
         self.counter.as_raw_fd()
     }
 
+    fn is_empty(&self) -> bool {
+        lock(&self.pending).is_empty()
+    }
+
+    fn would_block(&self) -> bool {
+        let blocks = |flags: rustix::fs::OFlags| !flags.contains(rustix::fs::OFlags::NONBLOCK);
+        self.is_empty() && rustix::fs::fcntl_getfl(&self.counter).is_ok_and(blocks)
+    }
+
     fn push(&self, kind: u32, about: Subject) {
         lock(&self.pending).push_back(Pending { kind, about });
         let _ = rustix::io::write(&self.counter, &1u64.to_ne_bytes());
@@ -302,7 +311,13 @@ pub extern "C-unwind" fn ibv_get_cq_event(
     cq: &mut MaybeUninit<*mut ibv_cq>,
     cq_context: &mut MaybeUninit<*mut c_void>,
 ) -> c_int {
-    let locate = || Ok((channel.adapter()?, channel.events.descriptor()));
+    let locate = || {
+        let (adapter, events) = (channel.adapter()?, &channel.events);
+        if events.would_block() {
+            adapter.wait_briefly(|| !events.is_empty());
+        }
+        Ok((adapter, events.descriptor()))
+    };
     let taken = wait_for_event("ibv_get_cq_event", locate, || Ok(channel.events.take()));
     let Some((_, element)) = taken else { return -1 };
     // SAFETY: only CQs use a channel, and this one cannot go until the event is acknowledged.

@@ -90,6 +90,10 @@ impl Device for Machine {
         self.completions.push(completion);
     }
 
+    fn unpolled(&self, _: Cq) -> u32 {
+        0
+    }
+
     fn raise(&mut self, _: Qpn, event: QpEvent) {
         self.events.push(event);
     }
