@@ -8,7 +8,7 @@ use crate::queue_pairs::index_of;
 use crate::resources::keys::Scatter;
 use host::doorbell::Doorbell;
 use host::protocol::{LinkOffer, MemberId, NodeId, QpBlock};
-use host::shared::{Board, Inbox, LinkEnd, Outbox, Segment};
+use host::shared::{Board, Inbox, LinkEnd, Outbox, Segment, Withdrawn};
 use rustix::fd::OwnedFd;
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
@@ -202,10 +202,10 @@ impl Links {
     }
 
     /// Returns once no peer can still be copying under a key or QP summary that has been withdrawn.
-    pub fn revoke(&self) {
+    pub fn revoke(&self, withdrawn: Withdrawn) {
         for link in &self.links {
             if let Some(inbox) = &link.inbox {
-                inbox.lease().revoke(|| link.is_alive());
+                inbox.lease().revoke(withdrawn, || link.is_alive());
             }
         }
     }

@@ -95,7 +95,7 @@ impl Link {
         let done = if let Some(view) =
             mappable.then(|| self.shortcuts.views.of(key, &found, thread)).flatten()
         {
-            let _held = lease.take(None);
+            let _held = lease.take_for_mapped(key, owner.1);
             still_granted() && copy_mapped(home, shortcut, view.translate(target.address))
         } else if shortcut.atomic.is_some() {
             false

@@ -105,7 +105,7 @@ impl State {
             qp.published.catch_up(&mut qp.core);
             qp.core.fail(status, CAUSE.to_owned(), &mut self.resources);
             self.paths.publish(qp);
-            self.paths.links.revoke();
+            self.paths.links.revoke(host::shared::Withdrawn::Qp(qpn));
         }
     }
 

@@ -6,6 +6,7 @@ use crate::resources::Users;
 use crate::resources::keys::Found;
 use crate::{Adapter, Error, Result, WindowKind, require};
 use host::memory::Fit;
+use host::shared::Withdrawn;
 use rustix::io::Errno;
 use std::sync::atomic::Ordering::Relaxed;
 use transport::{Access, Pd, Region, RegionKind, Sge, limits};
@@ -74,7 +75,7 @@ impl Adapter {
         let (region, shared) = state.check_registration(registration)?;
         state.resources.keys.publish(key, &region, shared);
         state.count_region(&region, 1);
-        state.retire_region(&old);
+        state.retire_region(key, &old);
         Ok(())
     }
 
@@ -84,7 +85,7 @@ impl Adapter {
         state.catch_up();
         let old = state.resources.keys.changeable_region(key)?;
         state.resources.keys.remove_region(key);
-        state.retire_region(&old);
+        state.retire_region(key, &old);
         Ok(())
     }
 
@@ -214,9 +215,9 @@ impl State {
     }
 
     /// Follows the withdrawal of what a key stood for.
-    fn retire_region(&mut self, old: &Found<'_>) {
+    fn retire_region(&mut self, key: Key, old: &Found<'_>) {
         self.count_region(&old.region, -1);
-        self.paths.links.revoke();
+        self.paths.links.revoke(Withdrawn::Key(key));
         for link in self.paths.links.iter_mut().filter(|_| old.shared) {
             if link.inbox.as_ref().is_some_and(|inbox| inbox.lease().maps_regions.load(Relaxed)) {
                 // If the ring is full, the next such hint does this one's job too.

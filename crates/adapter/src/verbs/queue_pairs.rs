@@ -5,6 +5,7 @@ use crate::direct::summary::Published;
 use crate::queue_pairs::Qp;
 use crate::resources::{Resources, Users};
 use crate::{Adapter, Cookie, Result, require};
+use host::shared::Withdrawn;
 use transport::{
     AttributeMask, Attributes, Capacities, Cq, QpConfig, QpKind, QpState, QueuePair, Receives, Xrcd,
 };
@@ -89,7 +90,7 @@ impl Adapter {
         qp.hop = state.paths.find_hop(qp);
         state.paths.follow_route(qp)?;
         if mask.contains(AttributeMask::ACCESS_FLAGS) {
-            state.paths.links.revoke();
+            state.paths.links.revoke(Withdrawn::Qp(qpn));
         }
         state.serve_qp(qpn);
         Ok(planned.state)
@@ -145,7 +146,7 @@ impl State {
             }
         }
         self.paths.publish(qp);
-        self.paths.links.revoke();
+        self.paths.links.revoke(Withdrawn::Qp(qpn));
         self.serve_qp(qpn);
     }
 }

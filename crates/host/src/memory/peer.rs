@@ -80,7 +80,7 @@ impl PeerMemory {
         for (place, word) in lease.iovecs.iter().zip(words) {
             place.store(word, Relaxed);
         }
-        let _held = lease.take(Some(own_thread));
+        let _held = lease.take(own_thread);
         let remote = lease.iovecs.as_ptr().cast();
         // SAFETY: the lease holds two iovecs; the program has entrusted the local memory, and the
         // peer's key covers the remote.

@@ -5,6 +5,7 @@
 
 use super::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use super::atomic::{AtomicBool, AtomicU64, fence};
+use wire::{Key, Qpn};
 
 /// In place of a thread id: the copy is into mapped memory, where nothing can stop it.
 const UNSTOPPABLE: u32 = u32::MAX;
@@ -13,10 +14,19 @@ const UNSTOPPABLE: u32 = u32::MAX;
 pub struct Lease {
     /// A count of takings above the copying thread's id, which is 0 when nobody copies.
     holder: AtomicU64,
+    /// For a copy into mapped memory: the key above the number of the owner's QP.
+    subject: AtomicU64,
     /// The two remote `iovec`s, which the kernel reads from here when the copy starts.
     pub(crate) iovecs: [AtomicU64; 4],
     /// The peer keeps mappings of the owner's regions, and wants to hear when one goes.
     pub maps_regions: AtomicBool,
+}
+
+/// What the owner has withdrawn.
+#[derive(Clone, Copy)]
+pub enum Withdrawn {
+    Key(Key),
+    Qp(Qpn),
 }
 
 pub struct Held<'a>(&'a Lease, u64);
@@ -29,20 +39,36 @@ impl Drop for Held<'_> {
 }
 
 impl Lease {
-    /// Takes the lease for a copy by `thread` through a system call, or else into mapped memory.
+    /// Takes the lease for a copy into mapped memory.
     #[inline]
-    pub fn take(&self, thread: Option<u32>) -> Held<'_> {
+    pub fn take_for_mapped(&self, key: Key, qp: Qpn) -> Held<'_> {
+        self.subject.store(u64::from(key.0) << 32 | u64::from(qp.get()), Release);
+        self.take(UNSTOPPABLE)
+    }
+
+    /// Takes the lease for a copy by `thread` through a system call.
+    #[inline]
+    pub fn take(&self, thread: u32) -> Held<'_> {
         let count = (self.holder.load(Relaxed) >> 32).wrapping_add(1) << 32;
-        self.holder.swap(count | u64::from(thread.unwrap_or(UNSTOPPABLE)), SeqCst);
+        self.holder.swap(count | u64::from(thread), SeqCst);
         Held(self, count)
     }
 
+    /// If this sees a later copy's subject, the earlier copy is over.
+    fn concerns(&self, withdrawn: Withdrawn) -> bool {
+        let subject = self.subject.load(Acquire);
+        match withdrawn {
+            Withdrawn::Key(key) => (subject >> 32) as u32 == key.0,
+            Withdrawn::Qp(qp) => subject as u32 == qp.get(),
+        }
+    }
+
     /// Returns once no copy that began under a withdrawn key can change another byte.
-    pub fn revoke(&self, is_alive: impl Fn() -> bool) {
+    pub fn revoke(&self, withdrawn: Withdrawn, is_alive: impl Fn() -> bool) {
         fence(SeqCst);
         let holder = self.holder.load(Acquire);
         let thread = holder as u32;
-        if thread == 0 {
+        if thread == 0 || thread == UNSTOPPABLE && !self.concerns(withdrawn) {
             return;
         }
         // The kernel refuses a call with such a length, so a stopped thread is harmless.

@@ -15,7 +15,7 @@ use std::sync::atomic;
 
 pub use board::{Attention, Board, Identity, Record};
 pub use fabric_page::{BlockOwner, FabricPage};
-pub use lease::Lease;
+pub use lease::{Lease, Withdrawn};
 pub use ledger::{Counter, Ledger, Meter, Tally};
 pub use link::{Inbox, LinkEnd, Outbox};
 pub use segment::{Segment, Shareable, empty_memfd};

@@ -22,6 +22,7 @@ use softhca_host::shared::{Segment, Shareable};
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
+use wire::{Key, Qpn};
 
 /// What the lease needs from the system.
 mod thread {
@@ -173,13 +174,23 @@ fn no_copy_goes_on_once_its_key_is_revoked() {
         let memory = Rc::new(UnsafeCell::new(()));
         let (peer, target) = (shared.clone(), memory.clone());
         spawn(move || {
-            let _held = peer.page.lease.take(None);
+            let _held = peer.page.lease.take_for_mapped(Key(1), Qpn::new(2));
             if peer.page.key.stamp() == 1 {
                 target.with_mut(|_| ());
             }
         });
         shared.page.key.withdraw();
-        shared.page.lease.revoke(|| true);
+        shared.page.lease.revoke(lease::Withdrawn::Key(Key(1)), || true);
         memory.with_mut(|_| ());
+    });
+}
+
+#[test]
+fn a_copy_into_mapped_memory_holds_up_no_other_key_or_qp() {
+    check(12, |shared| {
+        let _held = shared.page.lease.take_for_mapped(Key(1), Qpn::new(2));
+        for other in [lease::Withdrawn::Key(Key(2)), lease::Withdrawn::Qp(Qpn::new(1))] {
+            shared.page.lease.revoke(other, || panic!("it waits"));
+        }
     });
 }
