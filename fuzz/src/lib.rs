@@ -50,7 +50,8 @@ impl Input<'_> {
     /// Two hosts and two switches, of either kind, configured or not.
     pub fn subnet(&mut self) -> Subnet {
         let text = b"Hca 2 \"a\"\nHca 1 \"b\"\n\
-                     Switch 17 \"left\" # enhanced port 0\n[1] \"a\"\n[2] \"right\"[2]\n[3] \"right\"[3]\n\
+                     Switch 17 \"left\" # enhanced port 0\n\
+                     [1] \"a\"\n[2] \"right\"[2]\n[3] \"right\"[3]\n\
                      Switch 3 \"right\"\n[1] \"b\"";
         let (link, first_lid, configured) = self.choose(&[
             (LinkKind::InfiniBand, 1, true),

@@ -1,7 +1,7 @@
 //! Packets as a pcapng file holds them, framed so that Wireshark decodes them unasked.
 
 use crate::grh::{Grh, internet_checksum};
-use crate::link::LinkHeader;
+use crate::link::{LinkFormat, LinkHeader};
 use crate::packet::Header;
 use crate::roce::{Envelope, ICRC_LENGTH};
 use crate::{Gid, Lid, LinkKind};
@@ -89,7 +89,7 @@ pub fn record_datagram(
 }
 
 /// The CRCs are left as zeros. Wireshark cannot decode 16B headers, so a packet that has one is
-/// shown with a 9B header, and its whole LIDs in a comment.
+/// shown with a 9B header, and its own in a comment.
 fn record_switched(
     time: Duration,
     link: LinkKind,
@@ -98,8 +98,11 @@ fn record_switched(
     packet: &[u8],
 ) -> Vec<u8> {
     let LinkHeader { slid, dlid, .. } = header;
-    let comment = (slid.is_extended() || dlid.is_extended())
-        .then(|| format!("16B header: SLID {slid}, DLID {dlid}"));
+    let comment = (header.format() == LinkFormat::Long).then(|| {
+        let mut bytes = Vec::new();
+        LinkHeader { following: packet.len(), ..header }.emit(&mut bytes);
+        format!("16B header {bytes:02x?}: SLID {slid}, DLID {dlid}")
+    });
     let narrow = |lid: Lid| if lid.is_extended() { Lid::from_short(lid.0 as u16) } else { lid };
     let grh = grh.map(|grh| Grh { transport_length: packet.len() as u16, ..grh }.to_bytes());
     let following = [grh.as_slice().as_flattened(), packet].concat();

@@ -130,7 +130,8 @@ int main(int argc, char **argv)
     struct ibv_grh *grh = (struct ibv_grh *)landing;
     if (!first) {
         struct ibv_sge piece = {(uintptr_t)landing + skip, length, target->lkey};
-        send_from(qp, piece, reliable ? NULL : ibv_create_ah_from_wc(pd, &arrival, grh, 1), peer.qpn);
+        struct ibv_ah *back = reliable ? NULL : ibv_create_ah_from_wc(pd, &arrival, grh, 1);
+        send_from(qp, piece, back, peer.qpn);
     }
     char gid[INET6_ADDRSTRLEN] = "none";
     if (!reliable && arrival.wc_flags & IBV_WC_GRH)

@@ -124,8 +124,10 @@ static void backlog(void)
         memcpy(message.mad + 12, &i, 4);
         send_mad(file, &message, MAD);
     }
-    for (uint32_t i = 0; i < 3000; i++)
-        assert(read(file, &message, sizeof message) == HEADER + MAD && !memcmp(message.mad + 12, &i, 4));
+    for (uint32_t i = 0; i < 3000; i++) {
+        assert(read(file, &message, sizeof message) == HEADER + MAD);
+        assert(memcmp(message.mad + 12, &i, 4) == 0);
+    }
 }
 
 static void long_message(void)

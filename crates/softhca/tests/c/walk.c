@@ -2,8 +2,8 @@
  * walk SEED STEPS
  *
  * A random walk over the verbs, checked against a model. There are several worlds of objects on one
- * device, each with its own random numbers. Threads take turns in them, so calls on different worlds
- * overlap and every object is used by every thread. All worlds add to one shared counter.
+ * device, each with its own random numbers. Threads take turns in them, so calls on different
+ * worlds overlap and every object is used by every thread. All worlds add to one shared counter.
  */
 #include <errno.h>
 #include <infiniband/verbs.h>
@@ -209,7 +209,7 @@ static void toggle_qp(void)
     }
 }
 
-static void modify(struct queue_pair *q, enum ibv_qp_state to, struct queue_pair *peer, uint32_t psn)
+static void modify(struct queue_pair *q, enum ibv_qp_state to, struct queue_pair *peer, int psn)
 {
     static const int masks[IBV_QPS_ERR + 1] = {
         [IBV_QPS_INIT] = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
@@ -276,7 +276,8 @@ static struct piece some_piece(uint32_t length, uint32_t alignment)
         index = below(MRS);
     struct region *r = &w->regions[index];
     bool fits = length + alignment <= r->length && !rarely();
-    uint32_t start = fits ? r->start + below(r->length - length - alignment + 1) : below(MEMORY / 2);
+    uint32_t start = fits ? r->start + below(r->length - length - alignment + 1)
+                          : below(MEMORY / 2);
     return (struct piece){index, r->lkey, (start + alignment - 1) / alignment * alignment, length};
 }
 

@@ -2,7 +2,10 @@
 
 /// Declares structs of whole bytes, which lie in memory as they do on the wire.
 macro_rules! overlays {
-    ($($(#[$meta:meta])* pub struct $name:ident $(<const $n:ident: usize>)? { $($fields:tt)* })*) => {$(
+    ($(
+        $(#[$meta:meta])*
+        pub struct $name:ident $(<const $n:ident: usize>)? { $($fields:tt)* }
+    )*) => {$(
         $(#[$meta])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[derive(zerocopy::FromBytes, zerocopy::IntoBytes)]
