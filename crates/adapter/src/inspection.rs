@@ -66,6 +66,7 @@ fn describe_qp(qp: &Qp, resources: &Resources, paths: &mut Paths) -> QpStatus {
             capacity: config.capacities.max_send_wr,
         },
         receive_queue: Depth { used: receives.posted(), capacity: receives.depth() },
+        starved: qp.starving,
         max_rd_atomic: attributes.max_rd_atomic,
         max_dest_rd_atomic: attributes.max_dest_rd_atomic,
     }

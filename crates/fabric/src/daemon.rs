@@ -117,8 +117,7 @@ impl Daemon {
         let mut batch = Vec::new();
         self.accept();
         while self.is_needed() {
-            let timeout = self.deadline().map(|due| due.saturating_duration_since(Instant::now()));
-            self.poller.wait(timeout, &mut batch)?;
+            self.wait(&mut batch)?;
             // What a program closed must be gone before its next request, or its successor's.
             batch.retain(|&ready| !self.handle_ending(ready));
             if !self.is_needed() {
@@ -133,6 +132,20 @@ impl Daemon {
             self.publish();
         }
         Ok(())
+    }
+
+    /// Replaces `batch` by the next one. Requests come in runs, so after one it does not sleep at once.
+    fn wait(&mut self, batch: &mut Vec<Ready>) -> rustix::io::Result<()> {
+        let was_asked = batch.iter().any(|ready| matches!(ready.source, Source::Client(_)));
+        let look = || {
+            self.poller.wait(Some(Duration::ZERO), batch).ok()?;
+            (!batch.is_empty()).then_some(())
+        };
+        if was_asked && host::thread::linger(look).is_some() {
+            return Ok(());
+        }
+        let timeout = self.deadline().map(|due| due.saturating_duration_since(Instant::now()));
+        self.poller.wait(timeout, batch)
     }
 
     fn is_needed(&self) -> bool {

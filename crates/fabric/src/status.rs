@@ -37,7 +37,10 @@ impl RecentErrors {
 
 pub fn program_with(pid: u32) -> Program {
     let name = std::fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
-    Program { pid, command: String::from_utf8_lossy(name.trim_ascii_end()).into() }
+    Program {
+        pid,
+        command: String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into(),
+    }
 }
 
 pub fn program_behind(connection: &Connection) -> Program {

@@ -6,6 +6,7 @@
 use crate::environment;
 use crate::protocol::{NodeId, Reply, Request};
 use crate::shared::empty_memfd;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::io::{Errno, Result, retry_on_intr};
 use rustix::net::{
@@ -107,7 +108,17 @@ impl Connection {
         descriptors: &[BorrowedFd],
     ) -> Result<(Reply, Vec<OwnedFd>)> {
         self.send(request, descriptors)?;
+        self.linger();
         self.receive()
+    }
+
+    /// Waits a moment, without sleeping, for a message or for the other end to close.
+    pub fn linger(&self) {
+        crate::thread::linger(|| self.is_readable().then_some(()));
+    }
+
+    pub fn is_readable(&self) -> bool {
+        poll(&mut [PollFd::new(self, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
     }
 
     fn transmit<T: Serialize>(

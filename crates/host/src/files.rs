@@ -51,7 +51,7 @@ pub struct FileId(pub u32);
 /// A system call on a device file, with the program's memory copied in.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Operation {
-    Write(Vec<u8>),
+    Write(#[serde(with = "serde_bytes")] Vec<u8>),
     Read { capacity: u32 },
     Ioctl { request: u32, argument: Vec<u8> },
 }
@@ -61,6 +61,7 @@ pub enum Operation {
 pub struct Outcome {
     /// 0 for success.
     pub errno: i32,
+    #[serde(with = "serde_bytes")]
     pub bytes: Vec<u8>,
 }
 
@@ -78,9 +79,20 @@ impl From<rustix::io::Result<Vec<u8>>> for Outcome {
 pub struct CommandResult {
     /// Where in the program's memory `bytes` belong.
     pub address: u64,
+    #[serde(with = "serde_bytes")]
     pub bytes: Vec<u8>,
     /// Why the command failed, or why the event that it fetched reports a failure.
     pub cause: Option<String>,
+    pub foreseen: Vec<Foreseen>,
+}
+
+/// The answer to a query that has not been made yet.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Foreseen {
+    /// The command, the identifier and the subject.
+    pub query: [u32; 3],
+    #[serde(with = "serde_bytes")]
+    pub bytes: Vec<u8>,
 }
 
 impl CommandResult {

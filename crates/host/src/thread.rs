@@ -6,8 +6,8 @@ use rustix::fs::{Mode, OFlags};
 use rustix::thread::{Timespec, gettid, nanosleep, sched_yield};
 use std::cell::Cell;
 use std::mem::MaybeUninit;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 use std::{io, ptr};
 
@@ -103,4 +103,32 @@ impl Backoff {
         }
         long
     }
+}
+
+/// Repeats `attempt` for a moment, in the hope of sparing the caller a sleep.
+///
+/// Waking a thread on an idle processor takes many times as long as the daemon takes to answer.
+/// Where processors are scarce the opposite holds, so a slow yield ends all lingering for a while.
+pub fn linger<T>(mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+    const MOMENT: Duration = Duration::from_micros(100);
+    const SLOW_YIELD: Duration = Duration::from_micros(700);
+    const PAUSE: Duration = Duration::from_millis(100);
+    static PAUSED_UNTIL: AtomicU64 = AtomicU64::new(0);
+
+    let start = now();
+    if start < Duration::from_nanos(PAUSED_UNTIL.load(Relaxed)) {
+        return None;
+    }
+    let mut latest = start;
+    while latest < start + MOMENT {
+        if let Some(result) = attempt() {
+            return Some(result);
+        }
+        sched_yield();
+        let earlier = std::mem::replace(&mut latest, now());
+        if latest > earlier + SLOW_YIELD {
+            PAUSED_UNTIL.store((latest + PAUSE).as_nanos() as u64, Relaxed);
+        }
+    }
+    None
 }

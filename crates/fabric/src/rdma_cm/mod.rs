@@ -7,7 +7,7 @@ use crate::journal::{Ends, Journal};
 use crate::ports::SharedPorts;
 use crate::status::program_with;
 use directory::FabricDirectory;
-use host::files::{CommandResult, DeviceFile, FileId, Operation, Outcome};
+use host::files::{CommandResult, DeviceFile, FileId, Foreseen, Operation, Outcome};
 use host::protocol::status::Endpoint;
 use host::protocol::{NodeId, Reach};
 use management::cm::{ChannelId, Datagram, Manager, Response, Summary};
@@ -61,8 +61,10 @@ impl RdmaCm {
 
     fn execute(&mut self, file: FileId, command: &[u8]) -> Outcome {
         match self.manager.execute(ChannelId(file.0), command, &self.directory) {
-            Ok(Response { address, bytes, cause }) => {
-                CommandResult { address, bytes, cause }.into_outcome(0)
+            Ok(Response { address, bytes, cause, foreseen }) => {
+                let foreseen = foreseen.into_iter().map(|(query, bytes)| Foreseen { query, bytes });
+                CommandResult { address, bytes, cause, foreseen: foreseen.collect() }
+                    .into_outcome(0)
             }
             Err(error) => {
                 let cause = (!error.is_routine()).then(|| error.to_string());

@@ -93,6 +93,8 @@ pub struct QpStatus {
     pub send_queue: Depth,
     /// Of its shared receive queue, if it has one.
     pub receive_queue: Depth,
+    /// Its peer is waiting for it to post a receive.
+    pub starved: bool,
     pub max_rd_atomic: u8,
     pub max_dest_rd_atomic: u8,
 }

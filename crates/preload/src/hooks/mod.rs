@@ -31,6 +31,7 @@ macro_rules! next {
 mod closing;
 mod descriptors;
 mod device;
+mod forecast;
 mod line;
 mod netlink;
 mod next;

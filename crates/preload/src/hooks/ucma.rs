@@ -1,14 +1,23 @@
 //! Commands written to `rdma_cm`. They point into the program, which the daemon cannot see.
 
 use super::device::File;
-use super::errno_to_result;
+use super::{errno_to_result, forecast};
 use host::files::{CommandResult, DeviceFile, Operation};
 use host::process::copy_checked;
+use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::{Errno, Result};
 
+const GET_EVENT: u32 = 12;
 const SET_OPTION: u32 = 14;
 const MIGRATE_ID: u32 = 18;
-/// Where these two keep their fields, counting the 8 bytes of header.
+/// Where commands keep their fields.
+const BODY_SIZE: usize = 4;
+const ROOM: usize = 6;
+const HEADER_END: usize = 8;
+const QUERY_ID: usize = 16;
+const QUERY_SUBJECT: usize = 20;
+const QUERY_END: usize = 24;
+const GET_EVENT_END: usize = 16;
 const OPTION_POINTER: usize = 8;
 const OPTION_LENGTH: usize = 28;
 const OPTION_END: usize = 32;
@@ -19,9 +28,17 @@ const LONGEST: usize = 1 << 16;
 /// # Safety
 /// The program must mean the pointers inside `written` as the kernel would take them.
 pub unsafe fn write(file: File, written: &[u8]) -> Result<usize> {
+    if let Some((address, bytes)) = foreseen(file, written) {
+        // SAFETY: the caller's promise.
+        return unsafe { respond(address, &bytes) }.map(|()| written.len());
+    }
     let mut command = written[..written.len().min(LONGEST)].to_vec();
     let mut old_channel = None;
     match field(written, 0).map(u32::from_ne_bytes)? {
+        // The socket holds a token whenever an event waits, so the daemon need not be asked.
+        GET_EVENT if written.len() >= GET_EVENT_END && !has_token(file)? => {
+            return Err(Errno::AGAIN);
+        }
         SET_OPTION => {
             let length = u32::from_ne_bytes(field(written, OPTION_LENGTH)?) as usize;
             let value = u64::from_ne_bytes(field(written, OPTION_POINTER)?) as *const u8;
@@ -40,8 +57,11 @@ pub unsafe fn write(file: File, written: &[u8]) -> Result<usize> {
         }
         _ => {}
     }
+    let began = forecast::note_change();
     let outcome = file.operate(Operation::Write(command))?;
+    forecast::note_change();
     let result = CommandResult::of(&outcome)?;
+    forecast::keep(result.foreseen, file.id, began);
     if let Some(cause) = result.cause {
         adapter::report("rdma_cm", cause);
     }
@@ -50,13 +70,37 @@ pub unsafe fn write(file: File, written: &[u8]) -> Result<usize> {
         // Its events may have left with the identifier. Any operation makes it stop being readable.
         old.operate(Operation::Read { capacity: 0 })?;
     }
-    if !result.bytes.is_empty() {
-        // SAFETY: the caller's promise. The daemon gives no more than the command had room for.
-        unsafe {
-            copy_checked(result.bytes.as_ptr(), result.address as *mut u8, result.bytes.len())?
-        };
+    // SAFETY: the caller's promise. The daemon gives no more than the command had room for.
+    unsafe { respond(result.address, &result.bytes) }.map(|()| written.len())
+}
+
+/// # Safety
+/// Whatever is mapped at `address` must be free to change.
+unsafe fn respond(address: u64, bytes: &[u8]) -> Result<()> {
+    match bytes.len() {
+        0 => Ok(()),
+        // SAFETY: the caller's promise.
+        length => unsafe { copy_checked(bytes.as_ptr(), address as *mut u8, length) },
     }
-    Ok(written.len())
+}
+
+/// The response to a well-formed query, and its address, if the daemon has sent it ahead.
+fn foreseen(file: File, written: &[u8]) -> Option<(u64, Vec<u8>)> {
+    let written: &[u8; QUERY_END] = written.try_into().ok()?;
+    let word = |offset| field(written, offset).map(u32::from_ne_bytes).ok();
+    let half = |offset| field(written, offset).map(u16::from_ne_bytes).map(usize::from).ok();
+    let bytes = forecast::look_up(file.id, [word(0)?, word(QUERY_ID)?, word(QUERY_SUBJECT)?])?;
+    let address = u64::from_ne_bytes(field(written, HEADER_END).ok()?);
+    let fits = half(BODY_SIZE)? == QUERY_END - HEADER_END && half(ROOM)? >= bytes.len();
+    fits.then_some((address, bytes))
+}
+
+fn has_token(file: File) -> Result<bool> {
+    let socket = file.socket();
+    if !socket.is_readable() && !fcntl_getfl(&*socket)?.contains(OFlags::NONBLOCK) {
+        socket.linger();
+    }
+    Ok(socket.is_readable())
 }
 
 fn field<const N: usize>(command: &[u8], offset: usize) -> Result<[u8; N]> {

@@ -120,7 +120,7 @@ pub fn queue_pairs(status: &FabricStatus) -> Table {
             qp.service.clone(),
             qp.state.clone(),
             depth(qp.send_queue),
-            depth(qp.receive_queue),
+            if qp.starved { "starved".into() } else { depth(qp.receive_queue) },
             or_dash(peer.map(|peer| &peer.path)),
             or_dash(peer.map(|peer| format!("{} at {}", qp_number(peer.qp), peer.address))),
         ]

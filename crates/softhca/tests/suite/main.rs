@@ -6,6 +6,7 @@ mod harness;
 
 mod behaviour;
 mod capture;
+mod causes;
 mod command_line;
 mod faults;
 mod layout;
@@ -18,6 +19,7 @@ mod rdma_cm;
 mod reliability;
 mod soft_roce;
 mod stacks;
+mod status;
 mod subnets;
 mod sysfs;
 mod verbs_programs;

@@ -116,8 +116,7 @@ fn fio() {
     }
 }
 
-/// Debian's configuration turns both off, and Open MPI takes UCX only on Mellanox's adapters.
-pub const OVER_UCX: &str = "--mca pml ucx --mca pml_ucx_devices any --mca pml_ucx_tls any -x UCX_TLS=rc_verbs,ud_verbs,self";
+pub const OVER_UCX: &str = "--mca pml ucx -x UCX_TLS=rc_verbs,ud_verbs,self";
 const OVER_OFI: &str = "--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include 'verbs;ofi_rxm'";
 
 #[track_caller]

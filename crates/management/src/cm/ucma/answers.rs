@@ -1,9 +1,10 @@
 //! Events and queries: what programs learn about their identifiers.
 
-use super::{Call, Response, abi, sockaddr};
+use super::qp_attributes::state::{INIT, READY_TO_RECEIVE, READY_TO_SEND};
+use super::{Call, Response, abi, command, sockaddr};
 use crate::cm::error::padded;
 use crate::cm::ib::Offer;
-use crate::cm::rdma::{Detail, Event, Identifier, Service};
+use crate::cm::rdma::{Detail, Event, EventKind, Identifier, Service};
 use crate::cm::{Error, IbAddress, SocketAddress};
 use std::mem::offset_of;
 use wire::cm::PathRecord;
@@ -14,31 +15,63 @@ use zerocopy::{FromZeros, IntoBytes};
 pub const PRIMARY_PATH: u32 = 1 | 1 << 1 | 1 << 3 | 1 << 5;
 /// With this index, librdmacm finds the device by its GUID alone.
 const NO_DEVICE_INDEX: u32 = u32::MAX;
+/// The subjects of a query.
+const ADDRESSES: u32 = 0;
+const PATHS: u32 = 1;
+const GIDS: u32 = 2;
 /// 100 Gb/s.
 const RATE: u8 = 16;
 
 impl Call<'_> {
     pub(super) fn get_event(&mut self, command: abi::GetEvent) -> Result<Response, Error> {
-        let mut cause = None;
-        let response =
+        let mut taken = None;
+        let mut response =
             self.respond(command.response, offset_of!(abi::Event, extension), |call| {
-                let (user, mut event) = call.manager.take_event(call.channel)?;
-                cause = event.cause.take();
-                encode_event(user, &event, call.manager.get(event.subject).service)
+                let (user, event) = call.manager.take_event(call.channel)?;
+                let service = call.manager.get(event.subject).service;
+                encode_event(user, taken.insert(event), service)
             })?;
-        Ok(Response { cause, ..response })
+        if let Some(event) = taken {
+            (response.foreseen, response.cause) = (self.foresee(&event), event.cause);
+        }
+        Ok(response)
+    }
+
+    fn foresee(&mut self, event: &Event) -> Vec<([u32; 3], Vec<u8>)> {
+        let (queries, states): (&[u32], &[u32]) = match event.kind {
+            EventKind::AddressResolved => (&[ADDRESSES, GIDS], &[INIT]),
+            EventKind::RouteResolved => (&[PATHS], &[INIT]),
+            EventKind::ConnectRequest => {
+                (&[ADDRESSES, GIDS, PATHS], &[INIT, READY_TO_RECEIVE, READY_TO_SEND])
+            }
+            EventKind::ConnectResponse => (&[], &[INIT, READY_TO_RECEIVE, READY_TO_SEND]),
+            _ => (&[], &[]),
+        };
+        let queries = queries.iter().map(|&subject| (command::QUERY, subject));
+        let states = states.iter().map(|&state| (command::INIT_QP_ATTR, state));
+        let answer = |(number, subject)| {
+            let id = event.subject.0;
+            let body = abi::Query { response: 0, id, subject };
+            let mut call = Call {
+                manager: self.manager,
+                channel: self.channel,
+                body: body.as_bytes(),
+                room: usize::MAX,
+            };
+            Some(([number, id, subject], call.answer(number).ok()??.bytes))
+        };
+        queries.chain(states).filter_map(answer).collect()
     }
 
     pub(super) fn query(&mut self, command: abi::Query) -> Result<Response, Error> {
         let id = self.manager.get(self.find(command.id)?);
-        // The subjects are `RDMA_USER_CM_QUERY_ADDR`, `_PATH` and `_GID`.
         let (source, destination) = match command.subject {
-            0 => (id.source, id.destination),
-            1 => {
+            ADDRESSES => (id.source, id.destination),
+            PATHS => {
                 let paths = paths_of(id);
                 return self.respond(command.response, offset_of!(abi::Paths, path), |_| Ok(paths));
             }
-            2 => ib_addresses_of(id),
+            GIDS => ib_addresses_of(id),
             _ => return Err(Error::Unimplemented("this query")),
         };
         let ((source, source_size), (destination, destination_size)) =

@@ -58,6 +58,9 @@ pub struct Response {
     pub bytes: Vec<u8>,
     /// For an event that reports a failure, the reason in words.
     pub cause: Option<String>,
+    /// For an event, the answers to the queries that librdmacm follows it with. Each is named by
+    /// its command, identifier and subject.
+    pub foreseen: Vec<([u32; 3], Vec<u8>)>,
 }
 
 impl Manager {
@@ -112,7 +115,7 @@ impl Call<'_> {
         }
         let mut bytes = produce(self)?.as_bytes().to_vec();
         bytes.truncate(self.room);
-        Ok(Response { address, bytes, cause: None })
+        Ok(Response { address, bytes, ..Response::default() })
     }
 
     fn respond_with_number(

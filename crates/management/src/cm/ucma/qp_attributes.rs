@@ -11,7 +11,7 @@ use wire::cm::Transport;
 use zerocopy::FromZeros;
 
 /// `enum ibv_qp_state`.
-mod state {
+pub mod state {
     pub const INIT: u32 = 1;
     pub const READY_TO_RECEIVE: u32 = 2;
     pub const READY_TO_SEND: u32 = 3;
