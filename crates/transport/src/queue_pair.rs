@@ -57,6 +57,9 @@ impl QueuePair {
             *capacities = Capacities::default();
         }
         capacities.check()?;
+        // On hardware, inline data may take the place of the list, and programs count on that.
+        let list_bytes = capacities.max_send_sge * size_of::<Sge>() as u32;
+        capacities.max_inline_data = capacities.max_inline_data.max(list_bytes);
         Ok(Self::in_reset(number, config))
     }
 

@@ -13,6 +13,7 @@ mod layout;
 mod lifecycle;
 mod linking;
 mod network;
+mod package;
 mod pyverbs;
 mod random_walk;
 mod rdma_cm;

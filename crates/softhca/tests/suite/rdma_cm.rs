@@ -140,6 +140,12 @@ fn rdma_server_and_client() {
 }
 
 #[test]
+fn rdma_xclient_sends_inline_without_asking_for_room() {
+    let (server, _) = clean_pair(&Host::new(), "rdma_xserver -c r", "rdma_xclient -c r");
+    assert!(server.stdout.contains("end 0"));
+}
+
+#[test]
 fn rsockets_stream_with_verified_data() {
     for program in ["rstream -T v", "rstream -T v -T b", "rstream -T v -T n", "riostream -T v"] {
         let program = format!("{program} -S 100000 -C 20 -I 3");

@@ -89,16 +89,15 @@ fn libfabric_with_checked_data() {
 
 #[test]
 fn qperf() {
-    let host = host();
-    let server = host.run("qperf").start();
-    server.wait_for_listener(19765);
-    for (options, tests) in [
-        ("-cm1", "rc_bw rc_lat rc_rdma_read_bw rc_rdma_write_poll_lat"),
-        ("-cm1", "ver_rc_compare_swap ver_rc_fetch_add"),
-    ] {
-        let output = host.run(&format!("qperf 127.0.0.1 -t 1 {options} {tests}")).succeeds();
+    let through_rdma_cm = "-cm1 rc_bw rc_lat rc_rdma_read_bw rc_rdma_write_poll_lat \
+                           ver_rc_compare_swap ver_rc_fetch_add";
+    for (link, tests, results) in [("roce", through_rdma_cm, 6), ("ib", "rc_bw uc_lat ud_lat", 3)] {
+        let host = Host::isolated().with_options(&format!("--link {link}"));
+        let server = host.run("qperf").start();
+        server.wait_for_listener(19765);
+        let output = host.run(&format!("qperf 127.0.0.1 -t 1 {tests}")).succeeds();
         assert_clean(&output);
-        assert_eq!(output.stdout.matches(" = ").count(), tests.split(' ').count());
+        assert_eq!(output.stdout.matches(" = ").count(), results);
     }
 }
 
