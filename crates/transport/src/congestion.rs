@@ -41,6 +41,8 @@ pub struct CongestionWindow {
     landed: u64,
     /// Losses among the packets launched before this have been paid for.
     recovered_at: u64,
+    /// The size and threshold before the latest cut, if mere silence caused it.
+    before_silence: Option<(u32, u32)>,
     /// The packet whose round trip is being timed, and when it left.
     timed: Option<(u64, Duration)>,
     round_trip: Duration,
@@ -57,6 +59,7 @@ impl CongestionWindow {
             launched: 0,
             landed: 0,
             recovered_at: 0,
+            before_silence: None,
             timed: None,
             round_trip: Duration::ZERO,
             probe_delay: 8 * SHORTEST_PROBE,
@@ -88,6 +91,7 @@ impl CongestionWindow {
             self.timed = None;
             if self.landed > self.recovered_at {
                 self.recovered_at = self.launched;
+                self.before_silence = feedback.silent.then_some((self.size, self.threshold));
                 self.size = (self.size / 2).max(SMALLEST);
                 self.threshold = self.size;
             }
@@ -105,6 +109,13 @@ impl CongestionWindow {
         }
         if was_limiting {
             self.grow(feedback.acknowledged.min(self.size));
+        }
+    }
+
+    /// The peer was only slow, and had lost nothing: takes back what its silence cost.
+    pub fn pardon(&mut self) {
+        if let Some(before) = self.before_silence.take() {
+            (self.size, self.threshold) = before;
         }
     }
 
@@ -134,6 +145,17 @@ mod tests {
             Feedback { acknowledged: packets, ..Feedback::default() },
             Duration::ZERO,
         );
+    }
+
+    #[test]
+    fn only_a_cut_for_silence_is_pardoned() {
+        for (silent, room) in [(true, INITIAL), (false, INITIAL / 2)] {
+            let mut window = CongestionWindow::new(100);
+            window.launch(8, || Duration::ZERO);
+            window.land(8, Feedback { silent, lost: !silent, acknowledged: 0 }, Duration::ZERO);
+            window.pardon();
+            assert_eq!(window.room(), room);
+        }
     }
 
     #[test]

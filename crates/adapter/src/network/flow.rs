@@ -64,6 +64,10 @@ impl Network {
     /// Tells the host's window what has become of the queue pair's packets.
     fn settle(&mut self, flow: &mut Flow, qp: &mut QueuePair) {
         let mut feedback = qp.take_feedback();
+        if flow.silent && !feedback.lost && feedback.acknowledged > PROBING_WINDOW {
+            // More has arrived than was sent again.
+            self.hosts[flow.host].window.pardon();
+        }
         // One dead queue pair must not shrink the window again and again.
         feedback.silent &= !flow.silent;
         flow.silent = feedback.silent || flow.silent && feedback.acknowledged == 0;
