@@ -20,6 +20,8 @@ pub struct Paths {
     pub network: Option<Box<Network>>,
     /// Everything must travel as packets of one MTU, for capture or faults.
     pub packetwise: bool,
+    /// Injected faults may be harming packets, here or at a peer.
+    pub faulty: bool,
 }
 
 impl Paths {
@@ -35,6 +37,7 @@ impl Paths {
             links: Links::new(home),
             network,
             packetwise: false,
+faulty: false,
             daemon,
         })
     }

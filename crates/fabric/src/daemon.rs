@@ -10,7 +10,7 @@ use crate::poller::{Poller, Ready, Serial, Source};
 use crate::ports::SharedPorts;
 use crate::status::RecentErrors;
 use crate::sysfs::Trees;
-use crate::traffic::Totals;
+use crate::traffic::{Account, Totals};
 use host::control::{Connection, Listener};
 use host::files::FileId;
 use host::protocol::{FabricOptions, MemberId, NodeId};
@@ -92,7 +92,7 @@ impl Daemon {
             ports,
             drivers,
             members: Members::new(Totals::new(journal.clone()))?,
-            faults: Faults::new(options.seed, journal.capture.is_some()),
+            faults: Faults::new(options.seed),
             journal,
             files: Files::default(),
             network,
@@ -209,6 +209,10 @@ impl Daemon {
 
     pub(crate) fn disconnect(&mut self, serial: Serial) {
         if let Some(Client { member: Some(member), .. }) = self.clients.remove(&serial) {
+            let owed = self.members.account(member).and_then(Account::owed_ack);
+            if let (Some(network), Some((envelope, header))) = (&mut self.network, owed) {
+                network.send_packet(envelope, &header, &[], &mut self.members.totals);
+            }
             self.members.depart(member, &mut *self.ports.borrow_mut());
             self.trees.show_counters(&self.members.totals);
             if let Some(network) = &mut self.network {

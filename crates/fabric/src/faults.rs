@@ -10,14 +10,13 @@ pub struct Faults {
     seed: u64,
     /// What members that join later get too, on one node or on all.
     standing: Vec<(Option<NodeId>, Spec)>,
-    capturing: bool,
     concern_packets: bool,
 }
 
 impl Faults {
-    pub fn new(seed: Option<u64>, capturing: bool) -> Self {
+    pub fn new(seed: Option<u64>) -> Self {
         let seed = seed.unwrap_or_else(|| fastrand::u64(..));
-        Self { seed, standing: Vec::new(), capturing, concern_packets: false }
+        Self { seed, standing: Vec::new(), concern_packets: false }
     }
 
     /// For a member that has just joined.
@@ -28,7 +27,7 @@ impl Faults {
     }
 
     fn orders(&self, specs: Vec<Spec>) -> Orders {
-        Orders { specs, seed: self.seed, packetwise: self.capturing || self.concern_packets }
+        Orders { specs, seed: self.seed, concern_packets: self.concern_packets }
     }
 }
 

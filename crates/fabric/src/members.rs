@@ -203,6 +203,10 @@ impl Members {
         }
     }
 
+    pub fn account(&self, id: MemberId) -> Option<&Account> {
+        self.members.get(&id).map(|member| &member.account)
+    }
+
     pub fn node_of(&self, id: MemberId) -> Option<NodeId> {
         self.members.get(&id).map(|member| member.node)
     }

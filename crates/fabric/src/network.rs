@@ -99,14 +99,25 @@ impl Network {
     }
 
     pub fn send(&mut self, Datagram { path, mad }: &Datagram, totals: &mut Totals) {
-        let Ok(port) = self.transmitter.source_port(source_port_of(path)) else {
-            return totals.add_count(NODE, Counter::SendFailure, 1);
-        };
-        let envelope = envelope_of(path, port.number());
         let header = self.journal.header(Qpn::GENERAL_SERVICES, path.pkey);
         self.journal.count(Ends { from: PORT, to: None }, mad);
-        self.journal.record(&Framing::Roce(envelope), &header, mad);
-        let packet = header.around(mad);
+        self.send_packet(envelope_of(path, source_port_of(path)), &header, mad, totals);
+    }
+
+    /// The envelope's source port is a wish.
+    pub fn send_packet(
+        &mut self,
+        mut envelope: Envelope,
+        header: &Header,
+        payload: &[u8],
+        totals: &mut Totals,
+    ) {
+        let Ok(port) = self.transmitter.source_port(envelope.source_port) else {
+            return totals.add_count(NODE, Counter::SendFailure, 1);
+        };
+        envelope.source_port = port.number();
+        self.journal.record(&Framing::Roce(envelope), header, payload);
+        let packet = header.around(payload);
         self.transmitter.push((&port, &envelope), header.destination, packet.len(), |room| {
             room.copy_from_slice(&packet)
         });

@@ -7,6 +7,8 @@ use host::shared::{Counter, Ledger, Segment};
 use rustc_hash::FxHashMap;
 use std::ops::{AddAssign, Sub};
 use std::rc::Rc;
+use wire::packet::Header;
+use wire::roce::Envelope;
 use wire::{Address, GlobalRoute};
 
 /// An amount of traffic. Bytes are payload only.
@@ -97,6 +99,10 @@ pub struct Account {
 impl Account {
     pub fn new(ledger: Segment<Ledger>) -> Self {
         Self { ledger, counts: [0; _], meters: FxHashMap::default(), readings: Vec::new() }
+    }
+
+    pub fn owed_ack(&self) -> Option<(Envelope, Header)> {
+        self.ledger.owed_ack.read()
     }
 
     /// The meter for traffic to `address`. When all are taken, new addresses share the last.

@@ -121,8 +121,8 @@ impl Spec {
 pub struct Orders {
     pub specs: Vec<Spec>,
     pub seed: u64,
-    /// Send everything as packets of one MTU, so that each can be captured or harmed.
-    pub packetwise: bool,
+    /// Some member's faults concern packets, so all must send them one MTU at a time.
+    pub concern_packets: bool,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

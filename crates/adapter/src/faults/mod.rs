@@ -35,9 +35,10 @@ pub struct Faults {
 }
 
 impl State {
-    pub fn obey(&mut self, Orders { specs, seed, packetwise }: Orders) {
-        self.paths.packetwise = packetwise;
-        self.paths.links.outdate_hops();
+    pub fn obey(&mut self, Orders { specs, seed, concern_packets }: Orders) {
+        self.paths.faulty = concern_packets;
+self.paths.packetwise = concern_packets || self.home.capture.is_some();
+self.paths.links.outdate_hops();
         for spec in specs {
             let faults = self.faults.get_or_insert_with(|| {
                 Box::new(Faults {

@@ -12,6 +12,8 @@ use host::protocol::Reach;
 use host::thread::now;
 use host::udp::SourcePort;
 use std::collections::VecDeque;
+use std::time::Duration;
+use wire::packet::{Operation, Syndrome};
 use transport::{Carrier, CongestionWindow, Feedback, Packet, Patience, QueuePair};
 use wire::roce::Envelope;
 use wire::{Mtu, Qpn};
@@ -23,6 +25,9 @@ const READ_BYTES: u32 = 256 << 10;
 /// With this many packets in flight an acknowledgement is on its way, so more can wait for it,
 /// or for the program's next poll, and leave together.
 const DEEP: u32 = 8;
+/// A program that sent a request this soon after the last ACK is expected to do so again. The next
+/// ACK then waits for that request, since a system call of its own would delay it.
+const PROMPT: Duration = Duration::from_micros(30);
 /// The window of a queue pair whose peer has gone silent, and may be dead.
 const PROBING_WINDOW: u32 = 2;
 /// The window of one that would wait for a dead peer for ever.
@@ -45,6 +50,9 @@ pub struct Flow {
     /// It is in the host's line, or has just come to the front.
     waiting: bool,
     has_turn: bool,
+    /// When the program's thread last made an ACK, and whether a request followed the one before.
+    acked_at: Option<Duration>,
+    answers: bool,
 }
 
 impl Flow {
@@ -112,6 +120,8 @@ impl Paths {
             silent: false,
             waiting: false,
             has_turn: false,
+acked_at: None,
+answers: false,
         }));
         Ok(())
     }
@@ -123,6 +133,7 @@ struct FlowCarrier<'a> {
     known: &'a Known,
     /// A window of its own, for a queue pair that must not hold up the others.
     own_window: Option<u32>,
+    on_engine: bool,
     has_turn: bool,
 }
 
@@ -154,8 +165,22 @@ impl Carrier for FlowCarrier<'_> {
 
     #[inline]
     fn send(&mut self, packet: &Packet<'_>) -> bool {
-        self.network.send((&self.flow.port, &self.flow.envelope), packet);
-        self.network.urgent |= self.flow.in_flight < DEEP || packet.header.operation.is_response();
+        let (header, Flow { port, envelope, in_flight, acked_at, answers, .. }) = (packet.header, &mut *self.flow);
+        let is_ack = header.operation == Operation::Acknowledge && header.syndrome == Syndrome::Ack;
+        let mut can_wait = false;
+        if is_ack && !self.on_engine {
+            can_wait = std::mem::take(answers);
+            *acked_at = Some(now());
+        } else if !header.operation.is_response() {
+            *answers |= acked_at.take().is_some_and(|time| now() < time + PROMPT);
+            self.network.end_moderation();
+        }
+        if can_wait {
+            self.network.owe_ack(port, envelope, header);
+        } else {
+            self.network.send((port, envelope), packet);
+            self.network.urgent |= *in_flight < DEEP || header.operation.is_response();
+        }
         meter(self.network.home, self.known, packet.mtu, packet.length);
         true
     }
@@ -176,10 +201,10 @@ impl Paths {
         }
         let untimed = (qp.core.attributes().timeout == 0).then_some(UNTIMED_WINDOW);
         let own_window = if flow.silent { Some(PROBING_WINDOW) } else { untimed };
-        let known = self.routes.get(path, &self.daemon);
+        let (known, on_engine) = (self.routes.get(path, &self.daemon), resources.placement.on_engine);
         let finished = qp
             .core
-            .transmit(resources, &mut FlowCarrier { network, flow, known, own_window, has_turn });
+            .transmit(resources, &mut FlowCarrier { network, flow, known, own_window, has_turn, on_engine });
         // A faulty request may have flushed the rest.
         network.settle(flow, &mut qp.core);
         if !finished && own_window.is_none() && !std::mem::replace(&mut flow.waiting, true) {

@@ -5,6 +5,7 @@ use crate::capture::check;
 use crate::device::State;
 use crate::direct::intake::BEHIND;
 use host::protocol::PortState;
+use host::thread::now;
 use host::udp::Receiver;
 use std::time::Duration;
 use transport::{Arrival, Origin};
@@ -14,12 +15,34 @@ use wire::{Counter, Qpn};
 
 /// How long a program that is behind with its receives may hold up all arrivals.
 const GRACE: Duration = Duration::from_millis(10);
+/// A receiver that has caught up with this much payload lets more gather, as a NIC moderates its
+/// interrupts. Fewer acknowledgements then cost the sender less.
+const BULK_BYTES: u64 = 32 << 10;
+const MODERATION: Duration = Duration::from_micros(40);
+
+impl Network {
+    /// Returns whether `receiver` has a packet.
+    fn look(&mut self, receiver: &mut Receiver) -> bool {
+        if self.next_look.is_some_and(|due| now() < due) {
+            return false;
+        }
+        let found = receiver.fill();
+        self.next_look = None;
+        if !found {
+            self.held_since = None;
+            self.next_look =
+                (std::mem::take(&mut self.streamed) >= BULK_BYTES).then(|| now() + MODERATION);
+        }
+        found
+    }
+}
 
 impl State {
     /// Takes in one batch of packets and sends what is due. Returns whether anything moved.
     #[inline(never)]
     pub fn serve_network(&mut self) -> bool {
         let Some(mut receiver) = self.network().and_then(|network| {
+            network.pay_ack();
             network.flush();
             network.receiver.take()
         }) else {
@@ -31,6 +54,9 @@ impl State {
         if let Some(network) = self.network() {
             network.receiver = Some(receiver);
             network.flush();
+            if network.owed.is_some() {
+self.agenda.stir(self.home);
+}
         }
         arrived || resumed
     }
@@ -40,8 +66,7 @@ impl State {
     }
 
     fn take_packets(&mut self, receiver: &mut Receiver) -> bool {
-        if !receiver.fill() {
-            self.network().into_iter().for_each(|network| network.held_since = None);
+        if !self.network().is_some_and(|network| network.look(receiver)) {
             return false;
         }
         let (mut packets, mut bytes, mut moved) = (0, 0, false);
@@ -73,6 +98,7 @@ impl State {
             let meter = network.home.ledger.meter(network.meter);
             meter.returned_packets.add(packets);
             meter.returned_bytes.add(bytes);
+            network.streamed += bytes;
         }
         moved
     }
@@ -107,7 +133,7 @@ impl State {
     fn should_hold_back(&mut self, header: &Header) -> bool {
         let is_behind = matches!(self.receives_for(header), Some((0, BEHIND..)));
         let Some(network) = self.network().filter(|_| is_behind) else { return false };
-        let now = host::thread::now();
+        let now = now();
         let hold = now < *network.held_since.get_or_insert(now) + GRACE;
         if hold {
             self.agenda.stir(self.home);

@@ -24,7 +24,7 @@ use transport::{Packet, Path, Span, Spans};
 use wire::capture::Framing;
 use wire::packet::Header;
 use wire::roce::{Envelope, source_port};
-use wire::{Address, Counter, Gid, Qpn};
+use wire::{Address, Counter, Gid, Mtu, Qpn};
 
 /// What a datagram of the largest MTU takes of a socket's buffer.
 const BUFFERED_PACKET_BYTES: usize = 8448;
@@ -36,10 +36,16 @@ pub struct Network {
     transmitter: Transmitter,
     /// Whether the transmitter holds something that must not wait for the next poll.
     urgent: bool,
+    /// An ACK that waits to leave behind the program's answer, which is expected at once.
+    owed: Option<(SourcePort, Envelope, Header)>,
     /// Absent while its packets are being delivered.
     receiver: Option<Receiver>,
     /// Since when packets have been held back for want of a receive.
     held_since: Option<Duration>,
+    /// During a bulk stream, when to look at the socket again.
+    next_look: Option<Duration>,
+    /// Payload taken since the socket was last found empty.
+    streamed: u64,
     /// The meter that counts all arrivals.
     meter: u16,
     hosts: Vec<RemoteHost>,
@@ -64,8 +70,11 @@ impl Network {
             home,
             transmitter: Transmitter::new(interface),
             urgent: false,
+owed: None,
             receiver: Some(receiver),
             held_since: None,
+            next_look: None,
+            streamed: 0,
             meter: daemon.route(Address { port: 1, ..Address::default() })?.meter,
             hosts: Vec::new(),
             host_at: FxHashMap::default(),
@@ -82,12 +91,35 @@ impl Network {
             Err(_) => self.home.count(Counter::SendFailure),
         }
         self.urgent = true;
+        self.end_moderation();
+    }
+
+    /// What comes next may be an answer, which must not wait.
+    fn end_moderation(&mut self) {
+        (self.next_look, self.streamed) = (None, 0);
     }
 
     #[inline(always)]
     pub fn flush_if_urgent(&mut self) {
         if self.urgent {
+            self.pay_ack();
             self.flush();
+        }
+    }
+
+    fn owe_ack(&mut self, port: &SourcePort, envelope: &Envelope, header: &Header) {
+        self.pay_ack();
+        self.home.ledger.owed_ack.note(envelope, header);
+        self.owed = Some((port.clone(), *envelope, *header));
+    }
+
+    /// Sends the owed ACK, if there is one, after all that is queued.
+    fn pay_ack(&mut self) {
+        if let Some((port, envelope, ref header)) = self.owed.take() {
+            let packet = Packet { header, mtu: Mtu::B256, payload: &[], length: 0, datagram: None };
+            self.send((&port, &envelope), &packet);
+            self.flush();
+            self.home.ledger.owed_ack.clear();
         }
     }
 

@@ -1,7 +1,7 @@
 //! What a member counts for the daemon to read.
 #![allow(unsafe_code)]
 
-use super::Shareable;
+use super::{OwedAck, Shareable};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 pub use wire::Counter;
@@ -34,6 +34,7 @@ pub struct Meter {
 
 #[repr(C)]
 pub struct Ledger {
+    pub owed_ack: OwedAck,
     counters: [Tally; Counter::ALL.len()],
     meters: [Meter; 1 << u16::BITS],
 }

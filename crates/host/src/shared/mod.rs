@@ -7,6 +7,7 @@ mod fabric_page;
 mod lease;
 mod ledger;
 mod link;
+mod owed_ack;
 pub mod ring;
 mod segment;
 
@@ -18,4 +19,5 @@ pub use fabric_page::{BlockOwner, FabricPage};
 pub use lease::{Lease, Withdrawn};
 pub use ledger::{Counter, Ledger, Meter, Tally};
 pub use link::{Inbox, LinkEnd, Outbox};
+pub use owed_ack::OwedAck;
 pub use segment::{Segment, Shareable, empty_memfd};

@@ -262,3 +262,21 @@ CASE(a_two_way_stream_keeps_order_and_content) {
         }
     }
 }
+
+/* In a quick exchange an ACK may wait for the answer to its message, which here never comes. */
+CASE(a_send_that_was_received_succeeds_though_the_receiver_dies_at_once) {
+    CONNECT();
+    RECEIVE(.length = 0);
+    meet();
+    for (int round = 0; round <= 200; round++) {
+        if (me == A) POST(.length = 0);
+        if (me == A && round == 200) break;
+        if (me == A) SENT(SUCCESS);
+        RECEIVED(SUCCESS);
+        if (round == 200) _exit(0);
+        RECEIVE(.length = 0);
+        if (me == B) DO(SUCCESS, .length = 0);
+    }
+    outlive_peer();
+    SENT(SUCCESS);
+}
