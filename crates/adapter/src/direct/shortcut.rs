@@ -104,8 +104,12 @@ impl Link {
             let Some(memory) = *self.shortcuts.memory.get_or_insert_with(reach) else {
                 return false;
             };
-            let may_stream =
-                shortcut.unpolled >= STREAM_DEPTH && !mappable && self.peer != home.member;
+            // In a stream over many queue pairs, each has only one request in flight.
+            let goes_on =
+                self.shortcuts.stream.weight >= STREAM_WEIGHT && self.outbox.may_have_backlog();
+            let may_stream = (shortcut.unpolled >= STREAM_DEPTH || goes_on)
+                && !mappable
+                && self.peer != home.member;
             if may_stream && self.shortcuts.stream.note(shortcut, self.outbox.pushed()) {
                 if self.board.attention() != Attention::Asleep {
                     return false;
