@@ -110,7 +110,7 @@ fn why_silent(qp: &Qp, paths: &mut Paths) -> Option<String> {
             qp.core.pkey().0
         )
     } else if paths.faulty {
-"faults are being injected into the fabric's packets".into()
+        "faults are being injected into the fabric's packets".into()
     } else if expected != sent {
         format!("it expects PSN {expected}; this QP's sq_psn must equal the peer's rq_psn")
     } else {

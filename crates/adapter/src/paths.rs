@@ -37,7 +37,7 @@ impl Paths {
             links: Links::new(home),
             network,
             packetwise: false,
-faulty: false,
+            faulty: false,
             daemon,
         })
     }

@@ -37,8 +37,8 @@ pub struct Faults {
 impl State {
     pub fn obey(&mut self, Orders { specs, seed, concern_packets }: Orders) {
         self.paths.faulty = concern_packets;
-self.paths.packetwise = concern_packets || self.home.capture.is_some();
-self.paths.links.outdate_hops();
+        self.paths.packetwise = concern_packets || self.home.capture.is_some();
+        self.paths.links.outdate_hops();
         for spec in specs {
             let faults = self.faults.get_or_insert_with(|| {
                 Box::new(Faults {

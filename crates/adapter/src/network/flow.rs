@@ -13,8 +13,8 @@ use host::thread::now;
 use host::udp::SourcePort;
 use std::collections::VecDeque;
 use std::time::Duration;
-use wire::packet::{Operation, Syndrome};
 use transport::{Carrier, CongestionWindow, Feedback, Packet, Patience, QueuePair};
+use wire::packet::{Operation, Syndrome};
 use wire::roce::Envelope;
 use wire::{Mtu, Qpn};
 
@@ -120,8 +120,8 @@ impl Paths {
             silent: false,
             waiting: false,
             has_turn: false,
-acked_at: None,
-answers: false,
+            acked_at: None,
+            answers: false,
         }));
         Ok(())
     }
@@ -165,7 +165,8 @@ impl Carrier for FlowCarrier<'_> {
 
     #[inline]
     fn send(&mut self, packet: &Packet<'_>) -> bool {
-        let (header, Flow { port, envelope, in_flight, acked_at, answers, .. }) = (packet.header, &mut *self.flow);
+        let (header, Flow { port, envelope, in_flight, acked_at, answers, .. }) =
+            (packet.header, &mut *self.flow);
         let is_ack = header.operation == Operation::Acknowledge && header.syndrome == Syndrome::Ack;
         let mut can_wait = false;
         if is_ack && !self.on_engine {
@@ -201,10 +202,12 @@ impl Paths {
         }
         let untimed = (qp.core.attributes().timeout == 0).then_some(UNTIMED_WINDOW);
         let own_window = if flow.silent { Some(PROBING_WINDOW) } else { untimed };
-        let (known, on_engine) = (self.routes.get(path, &self.daemon), resources.placement.on_engine);
-        let finished = qp
-            .core
-            .transmit(resources, &mut FlowCarrier { network, flow, known, own_window, has_turn, on_engine });
+        let (known, on_engine) =
+            (self.routes.get(path, &self.daemon), resources.placement.on_engine);
+        let finished = qp.core.transmit(
+            resources,
+            &mut FlowCarrier { network, flow, known, own_window, has_turn, on_engine },
+        );
         // A faulty request may have flushed the rest.
         network.settle(flow, &mut qp.core);
         if !finished && own_window.is_none() && !std::mem::replace(&mut flow.waiting, true) {

@@ -55,8 +55,8 @@ impl State {
             network.receiver = Some(receiver);
             network.flush();
             if network.owed.is_some() {
-self.agenda.stir(self.home);
-}
+                self.agenda.stir(self.home);
+            }
         }
         arrived || resumed
     }

@@ -70,7 +70,7 @@ impl Network {
             home,
             transmitter: Transmitter::new(interface),
             urgent: false,
-owed: None,
+            owed: None,
             receiver: Some(receiver),
             held_since: None,
             next_look: None,

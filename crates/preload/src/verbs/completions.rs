@@ -36,13 +36,11 @@ impl Kind for Cq {
     const RANK: Rank = Rank::Store;
 
     fn destroy(&self, adapter: &Adapter) -> Result {
-        adapter.destroy_cq(self.id)?;
-        self.source.retire();
-        Ok(())
+        adapter.destroy_cq(self.id)
     }
 
-    fn abandon(&self, _: &Adapter) {
-        self.source.forgive();
+    fn source(&self) -> Option<&Source> {
+        Some(&self.source)
     }
 }
 

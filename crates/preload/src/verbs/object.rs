@@ -1,6 +1,7 @@
 //! The objects that verbs hand out: a C struct, followed by what we know of it.
 
 use super::call::{invalid, or_errno};
+use super::events::Source;
 use super::process::{Session, generation, lock};
 use adapter::{Adapter, Error, Result, require};
 use libc::c_int;
@@ -19,7 +20,12 @@ pub trait Kind: Sized {
     /// Undoes the object, or refuses and leaves it whole.
     fn destroy(&self, adapter: &Adapter) -> Result;
 
-    /// Its context is closing: drops whatever would make `destroy` refuse or wait.
+    /// If it has events.
+    fn source(&self) -> Option<&Source> {
+        None
+    }
+
+    /// Its context is closing: drops whatever would make `destroy` refuse.
     fn abandon(&self, _: &Adapter) {}
 }
 
@@ -136,6 +142,9 @@ impl<K: Kind> Object<K> {
         // SAFETY: the address is that of a live object of this kind.
         let object = unsafe { &*std::ptr::with_exposed_provenance::<Self>(address) };
         object.kind.abandon(object.adapter);
+        if let Some(source) = object.kind.source() {
+            source.forgive();
+        }
         // One that another context uses refuses, and stays.
         let _ = Owned(object.into()).release();
     }
@@ -171,6 +180,9 @@ impl<K: Kind> Owned<K> {
             return Ok(());
         }
         object.kind.destroy(object.adapter)?;
+        if let Some(source) = object.kind.source() {
+            source.retire();
+        }
         lock(&object.session.objects).remove(object.handle as usize);
         // SAFETY: it came from `Box::into_raw`, and neither program nor adapter has it any more.
         drop(unsafe { Box::from_raw(self.0.as_ptr()) });

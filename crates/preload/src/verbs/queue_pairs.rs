@@ -38,13 +38,14 @@ impl Kind for Qp {
     const RANK: Rank = Rank::User;
 
     fn destroy(&self, adapter: &Adapter) -> Result {
-        adapter.destroy_qp(self.number, self.source.cookie())?;
-        self.source.retire();
-        Ok(())
+        adapter.destroy_qp(self.number, self.source.cookie())
+    }
+
+    fn source(&self) -> Option<&Source> {
+        Some(&self.source)
     }
 
     fn abandon(&self, adapter: &Adapter) {
-        self.source.forgive();
         adapter.leave_every_group(self.number);
     }
 }

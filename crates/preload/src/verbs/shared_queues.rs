@@ -28,13 +28,11 @@ impl Kind for Srq {
     const RANK: Rank = Rank::RegionOrSrq;
 
     fn destroy(&self, adapter: &Adapter) -> Result {
-        adapter.destroy_srq(self.id)?;
-        self.source.retire();
-        Ok(())
+        adapter.destroy_srq(self.id)
     }
 
-    fn abandon(&self, _: &Adapter) {
-        self.source.forgive();
+    fn source(&self) -> Option<&Source> {
+        Some(&self.source)
     }
 }
 

@@ -4,7 +4,7 @@
 //! run's seconds.
 
 use crate::behaviour::{self, Side, finish, newest_verbs, on_one_host, start};
-use crate::harness::{Host, checkout, is_root, wait_until};
+use crate::harness::{Host, is_root, wait_until};
 use crate::lifecycle::daemon_of;
 use rustix::process::{Signal, kill_process};
 use std::fs::{self, Permissions};
@@ -171,13 +171,7 @@ fn the_fast_path_works_under_yama() {
         both_sides("staged.the_fast_path_is_open")
     );
     fs::write(host.path("under-yama"), script).unwrap();
-    let guest = format!("{} --here -- bash under-yama", checkout("scripts/rxe-guest").display());
-    let cache = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("rxe-guest");
-    behaviour::install(&host)
-        .privileged(&guest)
-        .env("RXE_GUEST_CACHE", cache)
-        .timeout(600)
-        .succeeds();
+    behaviour::install(&host).guest("bash under-yama").succeeds();
 }
 
 const STRANGER: u32 = 65533;

@@ -1,9 +1,7 @@
 //! Against the Linux kernel's Soft-RoCE, in a QEMU guest at the other end of a tap.
 
-use crate::harness::{Host, Program, Running, checkout, prepare, wait_until};
+use crate::harness::{Host, Program, Running, wait_until};
 use crate::network::PORT;
-use std::path::Path;
-use std::process::Command;
 
 /// The addresses that `scripts/rxe-guest` gives its two ends. Their GID indexes are 1 and 2.
 const OURS: [&str; 2] = ["10.99.0.1", "fd99::1"];
@@ -22,11 +20,7 @@ impl Bench {
         host.compile("transfer", "cc -O2 transfer.c -libverbs");
         let shell =
             format!("sh -c 'echo booted; exec busybox nc -ll -p {SHELL_PORT} -e /bin/bash'");
-        let script = checkout("scripts/rxe-guest");
-        let line = format!("{} --here -- {shell}", script.display());
-        let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join("rxe-guest");
-        prepare(Command::new(script).arg("--fetch").env("RXE_GUEST_CACHE", &cache));
-        let guest = host.privileged(&line).env("RXE_GUEST_CACHE", cache).timeout(600).start();
+        let guest = host.guest(&shell).start();
         guest.wait_for_output("booted");
         host.command("softhca up --netdev rxetap0").succeeds();
         let bench = Self { host, _guest: guest };

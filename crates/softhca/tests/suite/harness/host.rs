@@ -1,7 +1,7 @@
 //! A machine as one test sees it: a fabric, a directory and perhaps a network, all its own.
 
 use super::network::Namespace;
-use super::{Program, compile, is_root, prepare};
+use super::{Program, checkout, compile, is_root, prepare};
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
@@ -109,6 +109,16 @@ impl Host {
     /// One command with every right over the host's own network, such as a packet capture.
     pub fn privileged(&self, line: &str) -> Program {
         self.program(self.own_network().as_administrator(), line)
+    }
+
+    /// One command in a Linux guest, whose link is `rxetap0` in the host's own network.
+    pub fn guest(&self, line: &str) -> Program {
+        let script = checkout("scripts/rxe-guest");
+        let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join("rxe-guest");
+        // The kernel cannot be fetched from inside that network.
+        prepare(Command::new(&script).arg("--fetch").env("RXE_GUEST_CACHE", &cache));
+        let line = format!("{} --here -- {line}", script.display());
+        self.privileged(&line).env("RXE_GUEST_CACHE", cache).timeout(600)
     }
 
     /// Runs a script that changes the host's own network, and returns what it printed.

@@ -71,7 +71,8 @@ CASE(short_receive) {
 
 CASE(repeats) {
     MAKE();
-    ON(A) for (int i = 0; i < 10000; i++) CHECK_EQUAL(ibv_dealloc_pd(pd), EBUSY);
+    ON(A)
+        for (int i = 0; i < 10000; i++) CHECK_EQUAL(ibv_dealloc_pd(pd), EBUSY);
 }
 
 /* Holds still, with a send that waits for a receive, until the file "go" appears. */
