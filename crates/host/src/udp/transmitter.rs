@@ -194,3 +194,69 @@ impl Transmitter {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::udp::{Receiver, SharedPort};
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+    use std::collections::BTreeSet;
+    use std::net::{IpAddr, Ipv4Addr};
+    use wire::roce::FIRST_SOURCE_PORT;
+
+    const LOOPBACK_INTERFACE: u32 = 1;
+
+    #[test]
+    fn a_train_arrives_intact_whether_or_not_the_kernel_will_cut_it() {
+        let shared = SharedPort::open(LOOPBACK_INTERFACE).unwrap();
+        let mut receiver = Receiver::new(shared.remainder().try_clone_to_owned().unwrap().into());
+        let mut transmitter = Transmitter::new(LOOPBACK_INTERFACE);
+        let port = transmitter.source_port(FIRST_SOURCE_PORT).unwrap();
+        let address = IpAddr::from(Ipv4Addr::LOCALHOST).into();
+        let envelope = Envelope {
+            source: address,
+            destination: address,
+            source_port: port.number(),
+            traffic_class: 8,
+            hop_limit: 3,
+            flow_label: 0,
+        };
+        // Linux refuses to cut up what has no checksum.
+        for refused in [false, true] {
+            set_option(&port, libc::SOL_SOCKET, libc::SO_NO_CHECK, &i32::from(refused)).unwrap();
+            for number in 0..5 {
+                let packet = Header { first: true, ..Header::default() }.around(&[number; 256]);
+                transmitter.push((&port, &envelope), Qpn::new(0), packet.len(), |room| {
+                    room.copy_from_slice(&packet)
+                });
+            }
+            transmitter.flush();
+            for number in 0..5 {
+                while !receiver.fill() {
+                    let patience = Timespec { tv_sec: 60, tv_nsec: 0 };
+                    assert_eq!(
+                        poll(&mut [PollFd::new(&receiver, PollFlags::IN)], Some(&patience)),
+                        Ok(1)
+                    );
+                }
+                let (seen, packet) = receiver.front().unwrap();
+                let (identification, _, payload) = seen.parse(0, packet).unwrap();
+                assert_eq!((*seen, &packet[payload]), (envelope, &[number; 256][..]));
+                assert_eq!(identification, if refused { 0 } else { number.into() });
+                receiver.advance();
+            }
+            assert_eq!(transmitter.offload, Some(!refused));
+        }
+    }
+
+    #[test]
+    fn flows_share_ports_only_while_all_are_held() {
+        let mut ports = SourcePorts::default();
+        let held: Vec<_> =
+            (0..300).map(|flow| ports.get(FIRST_SOURCE_PORT + 50 * flow).unwrap()).collect();
+        let numbers: BTreeSet<_> = held.iter().map(SourcePort::number).collect();
+        assert_eq!(numbers.len(), 128);
+        drop(held);
+        assert!(!numbers.contains(&ports.get(FIRST_SOURCE_PORT + 16_000).unwrap().number()));
+    }
+}

@@ -160,10 +160,11 @@ fn mpirun_on_two_hosts() {
     far.command("mkfifo commands").succeeds();
     let agent = format!("shift; echo \"$*\" >{}", far.path("commands").display());
     fs::write(near.path("agent"), agent).unwrap();
-    let _far_shell = far.run("sh commands").start();
+    let _far_shell = far.command("sh commands").start();
     let program = near.compile("collectives", "mpicc collectives.c").path("bin/collectives");
     let line = format!(
-        "mpirun --mca plm_rsh_agent 'sh agent' --leave-session-attached --host {}:2,{}:2 -np 4 \
+        "mpirun --mca plm_rsh_agent 'sh agent' --leave-session-attached \
+         --mca orte_launch_agent 'softhca run --netdev eth0 -- orted' --host {}:2,{}:2 -np 4 \
          --bind-to none --mca mpi_yield_when_idle 1 --mca btl self {} {}",
         IPV4[0],
         IPV4[1],
