@@ -72,12 +72,10 @@ static atomic_bool stop;
 
 static void *churn(void *unused) {
     while (!stop) {
-        int previous;
         struct ibv_qp *extra = make_qp();
-        OK(ibv_dereg_mr(MADE(ibv_reg_mr(pd, buffer, 8 * KIB, FULL_ACCESS))));
+        OK(ibv_dereg_mr(MADE(ibv_reg_mr(pd, mr->addr, 8 * KIB, FULL_ACCESS))));
         CHECK_EQUAL(ibv_poll_cq(recv_cq, 0, NULL), 0);
         OK(ibv_destroy_qp(extra));
-        pthread_setcancelstate(PTHREAD_CANCEL_ENABLE, &previous);
         pthread_testcancel();
     }
     return NULL;
