@@ -49,7 +49,9 @@ def wire(name: str, line: str, note: str = "", options: str = "") -> Row:
 
 
 def scale(arguments: str, factor: float = 1) -> Measurement:
-    return lambda: factor * float(output(f"{RUN} {compiled('scale.c', 'cc -pthread -libverbs')} {arguments}"))
+    return lambda: (
+        factor * float(output(f"{RUN} {compiled('scale.c', 'cc -pthread -libverbs')} {arguments}"))
+    )
 
 
 def traffic(name: str, work: str, mode: str, size: int, **shape: int) -> Row:
@@ -62,13 +64,20 @@ def traffic(name: str, work: str, mode: str, size: int, **shape: int) -> Row:
 
 
 def over_verbs(test: str, size: int, count: int, unit: str) -> Row:
-    run = ucx(f"-t {test} -s {size} -n {count}", unit, "UCX_TLS=rc_verbs,ud_verbs", Ends(server=RUN, client=RUN))
+    run = ucx(
+        f"-t {test} -s {size} -n {count}",
+        unit,
+        "UCX_TLS=rc_verbs,ud_verbs",
+        Ends(server=RUN, client=RUN),
+    )
     return row(f"ucx-{test}-{size}", f"UCX `{test}` over softhca, {label(size)}", unit, run)
 
 
 def libfabric_latency() -> float:
     port, line = free_port(), "fi_pingpong -p verbs -e msg -S 8 -I 100000"
-    report = pair(f"{pinned(0)} {RUN} {line} -B {port}", port, f"{pinned(1)} {RUN} {line} -P {port} 127.0.0.1")
+    report = pair(
+        f"{pinned(0)} {RUN} {line} -B {port}", port, f"{pinned(1)} {RUN} {line} -P {port} 127.0.0.1"
+    )
     return float(report.split()[-2])
 
 
@@ -77,7 +86,7 @@ def rsockets(size: int, count: int, column: int, factor: float) -> Measurement:
         port = free_port()
         line = f"rstream -S {size} -C {count} -I {2_000_000_000 // max(size * count, 20_000)} -p {port}"
         with start(f"{pinned(0)} {RUN} {line}") as server:
-            while f":{port}" not in output('sh -c \'"$SOFTHCA" status || true\''):
+            while f":{port}" not in output("sh -c '\"$SOFTHCA\" status || true'"):
                 time.sleep(0.01)
             report = output(f"{pinned(1)} {RUN} {line} -s 127.0.0.1")
             server.output()
@@ -154,21 +163,42 @@ ROWS = [
     stock("events-lat", "ib_send_lat -e -s 8 -n 20000"),
     *(
         stock(f"fallback-{name}", line, ", without `process_vm_*`", Ends(client=APART))
-        for name, line in (("bw", "ib_write_bw -s 1048576 -n 4000 -N"), ("lat", "ib_read_lat -s 8 -n 100000"))
+        for name, line in (
+            ("bw", "ib_write_bw -s 1048576 -n 4000 -N"),
+            ("lat", "ib_read_lat -s 8 -n 100000"),
+        )
     ),
     traffic("cold", "Send, 70 kB, unaligned, through 1 GiB", "send", 70_001, pool=GIB),
     traffic("sges", "Send, 70 kB in 32 SGEs", "send", 70_016, sges=32),
     traffic("wr", "`ibv_wr_rdma_write`, 8 B", "post", 8),
-    *(traffic(f"threads-{n}", f"Send, 8 B, {n} threads at each end", "send", 8, threads=n) for n in (2, 8)),
+    *(
+        traffic(f"threads-{n}", f"Send, 8 B, {n} threads at each end", "send", 8, threads=n)
+        for n in (2, 8)
+    ),
     *(
         traffic(f"qps-{mode}-{n}", f"{mode.title()}, 8 B, in turn on {n:,} QPs", mode, 8, qps=n)
         for mode in ("send", "write")
         for n in (100, 10_000)
     ),
-    row("register-small", "Register and deregister 4 KiB, a million at once", MICROSECONDS, scale("register 4096 1000000")),
-    row("register-large", "Register and deregister 16 GiB", MICROSECONDS, scale(f"register {16 * GIB} 10000")),
+    row(
+        "register-small",
+        "Register and deregister 4 KiB, a million at once",
+        MICROSECONDS,
+        scale("register 4096 1000000"),
+    ),
+    row(
+        "register-large",
+        "Register and deregister 16 GiB",
+        MICROSECONDS,
+        scale(f"register {16 * GIB} 10000"),
+    ),
     *(
-        row(f"connect-{n}", f"Create, connect and destroy a pair of QPs, {n:,} at once", MICROSECONDS, scale(f"connect {n}"))
+        row(
+            f"connect-{n}",
+            f"Create, connect and destroy a pair of QPs, {n:,} at once",
+            MICROSECONDS,
+            scale(f"connect {n}"),
+        )
         for n in (1000, 32_000)
     ),
     wire("wire-mtu-bw", "ib_write_bw -x 1 -m 1024 -s 65536 -n 20000 -N"),
@@ -179,9 +209,24 @@ ROWS = [
     over_verbs("tag_bw", MIB, 3000, GIGABYTES_PER_SECOND),
     row("libfabric", "`fi_pingpong` over softhca, 8 B", MICROSECONDS, libfabric_latency),
     row("rsockets-lat", "`rstream`, 8 B", MICROSECONDS, rsockets(8, 1, -1, 1)),
-    row("rsockets-bw", "`rstream`, 64 KiB", GIGABYTES_PER_SECOND, rsockets(64 * KIB, 10_000, -2, 1 / 8)),
-    row("one-core", "`ib_send_lat`, both ends on one core", MICROSECONDS, one_core("ib_send_lat -s 8 -n 20000")),
-    row("hogs", "`ib_send_bw -t 1`, a busy loop beside each end", MILLIONS_PER_SECOND, beside_hogs("ib_send_bw -s 8 -t 1 -n 100000 -N")),
+    row(
+        "rsockets-bw",
+        "`rstream`, 64 KiB",
+        GIGABYTES_PER_SECOND,
+        rsockets(64 * KIB, 10_000, -2, 1 / 8),
+    ),
+    row(
+        "one-core",
+        "`ib_send_lat`, both ends on one core",
+        MICROSECONDS,
+        one_core("ib_send_lat -s 8 -n 20000"),
+    ),
+    row(
+        "hogs",
+        "`ib_send_bw -t 1`, a busy loop beside each end",
+        MILLIONS_PER_SECOND,
+        beside_hogs("ib_send_bw -s 8 -t 1 -n 100000 -N"),
+    ),
     row("idle", "An idle device", "% of a core", idle_share),
     row("run", "`softhca run -- true`", "ms", lambda: milliseconds(f"{RUN} true", 30)),
     row("preload", "What the library adds to `true`", "ms", cost_of_preloading),

@@ -31,12 +31,16 @@ pub struct Polling {
     vain_since_arming: u32,
     /// How many waits for an event have found none in time, in a row.
     long_waits: u32,
+    /// The last one found its event, so the program will be back to wait, and to work, again.
+    waits_briefly: bool,
 }
 
 impl Polling {
     /// Whether a program that has polled just now is likely to poll again.
     pub fn can_be_relied_on(&self, resources: &Resources) -> bool {
-        resources.armed_cqs == 0 || self.vain_since_arming >= POLLS_AFTER_ARMING
+        resources.armed_cqs == 0
+            || self.waits_briefly
+            || self.vain_since_arming >= POLLS_AFTER_ARMING
     }
 }
 
@@ -185,47 +189,32 @@ impl Adapter {
             Armed::ForAny
         };
         state.resources.armed_cqs += u32::from(was == Armed::No);
-        state.stop_relying_on_polls();
+        if !state.polling.waits_briefly {
+            state.stop_relying_on_polls();
+        }
         Ok(())
     }
 
-    /// A thread is about to wait for an event, so it will not poll.
-    pub fn prepare_to_wait(&self) {
-        if self.home.board.attention() == Attention::Polled {
-            self.lock().stop_relying_on_polls();
-        }
-    }
-
-    /// Does the device's work on a thread that would otherwise sleep until `has_event`, for a
-    /// moment. That spares an event which comes soon two wake-ups.
+    /// For a thread that is about to sleep until `has_event`: does the device's work for a moment
+    /// first, which spares an event that comes soon two wake-ups.
     pub fn wait_briefly(&self, has_event: impl Fn() -> bool) {
-        let mut state = self.lock();
-        let long_waits = state.polling.long_waits;
-        state.polling.long_waits = long_waits.wrapping_add(1);
-        if long_waits > LONG_WAITS && !long_waits.is_multiple_of(LONG_WAITS) {
-            return;
-        }
-        let stands_in = self.home.board.claims_wake_up();
+        let long_waits = self.lock().polling.long_waits;
+        let is_worth_trying = long_waits < LONG_WAITS || long_waits.is_multiple_of(LONG_WAITS);
         let until = host::thread::now() + SHORT_WAIT;
-        loop {
-            let worked = state.progress(Look::Thorough);
-            drop(state);
-            let done = has_event();
-            if !done && !worked {
+        while is_worth_trying && host::thread::now() < until {
+            let worked = self.lock().take_turn();
+            if has_event() {
+                let polling = &mut self.lock().polling;
+                (polling.long_waits, polling.waits_briefly) = (0, true);
+                return;
+            } else if !worked {
                 rustix::thread::sched_yield();
             }
-            state = self.lock();
-            if done {
-                state.polling.long_waits = 0;
-            }
-            if done || host::thread::now() >= until {
-                break;
-            }
         }
-        if stands_in {
-            self.home.board.set_attention(Attention::Asleep);
-            state.catch_up();
-        }
+        let mut state = self.lock();
+        (state.polling.long_waits, state.polling.waits_briefly) =
+            (long_waits.wrapping_add(1), false);
+        state.stop_relying_on_polls();
     }
 }
 

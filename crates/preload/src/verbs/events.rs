@@ -223,7 +223,7 @@ fn port_event_type(change: PortChange) -> u32 {
 /// a cancellation point. For that last reason, this frame and its callers own nothing.
 fn wait_for_event<T: Copy>(
     verb: &str,
-    locate: impl Fn() -> Result<(&'static Adapter, c_int)> + Copy,
+    locate: impl Fn() -> Result<c_int> + Copy,
     take: impl Fn() -> Result<Option<T>> + Copy,
 ) -> Option<T> {
     #[inline(never)]
@@ -232,8 +232,7 @@ fn wait_for_event<T: Copy>(
     }
 
     loop {
-        let (_, descriptor) =
-            shielded(verb, || locate().inspect(|(adapter, _)| adapter.prepare_to_wait()))?;
+        let descriptor = shielded(verb, locate)?;
         let mut count = 0u64;
         // SAFETY: the buffer has those eight bytes.
         if unsafe { crate::hooks::read(descriptor, (&raw mut count).cast(), 8) } < 0 {
@@ -250,7 +249,7 @@ pub extern "C-unwind" fn ibv_get_async_event(
     context: &Context,
     event: &mut MaybeUninit<ibv_async_event>,
 ) -> c_int {
-    let locate = || context.session().map(|session| (session.adapter, session.events.descriptor()));
+    let locate = || context.session().map(|session| session.events.descriptor());
     let take = || Ok(context.session()?.events.take());
     let taken = wait_for_event("ibv_get_async_event", locate, take);
     let Some((event_type, element)) = taken else { return -1 };
@@ -316,7 +315,7 @@ pub extern "C-unwind" fn ibv_get_cq_event(
         if events.would_block() {
             adapter.wait_briefly(|| !events.is_empty());
         }
-        Ok((adapter, events.descriptor()))
+        Ok(events.descriptor())
     };
     let taken = wait_for_event("ibv_get_cq_event", locate, || Ok(channel.events.take()));
     let Some((_, element)) = taken else { return -1 };
