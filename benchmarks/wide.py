@@ -84,7 +84,8 @@ def libfabric_latency() -> float:
 def rsockets(size: int, count: int, column: int, factor: float) -> Measurement:
     def run() -> float:
         port = free_port()
-        line = f"rstream -S {size} -C {count} -I {2_000_000_000 // max(size * count, 20_000)} -p {port}"
+        rounds = 2_000_000_000 // max(size * count, 20_000)
+        line = f"rstream -S {size} -C {count} -I {rounds} -p {port}"
         with start(f"{pinned(0)} {RUN} {line}") as server:
             while f":{port}" not in output("sh -c '\"$SOFTHCA\" status || true'"):
                 time.sleep(0.01)

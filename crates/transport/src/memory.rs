@@ -77,7 +77,11 @@ impl SgeList {
         self.several.clear();
         self.length = total_length(sges);
         match *sges {
-            [only] => self.only = only,
+            // The program has just stored the address. One load of the whole element could not
+            // be served from that store, and would wait for every store before it.
+            [Sge { address, length, key }] => {
+                self.only = Sge { address: std::hint::black_box(address), length, key }
+            }
             _ => self.several.extend_from_slice(sges),
         }
     }

@@ -38,9 +38,6 @@ impl Pace {
             }
         } else if inbox.has_frames(1) {
             return BATCH;
-        } else {
-            // An ACK and the reply to the same message come one after the other.
-            inbox.prefetch(2);
         }
         self.vain_looks += 1;
         if self.vain_looks == PAUSE {

@@ -140,8 +140,7 @@ impl Producer {
             return false;
         }
         let slot = ring.slot(self.head.frames);
-        // Stores leave in order, so without this each would wait for the line before.
-        prefetch_for_writing(slot);
+
         // SAFETY: the consumer has released this slot, and does not look until it is stamped.
         let contents = unsafe { &mut *slot.contents.get() };
         let head_length = head(&mut contents.bytes);
