@@ -40,7 +40,7 @@ pub struct Adapter {
     pub(crate) home: &'static Home,
     pub(crate) pulse: &'static Pulse,
     state: BiasedLock<State>,
-    sockets: [RawFd; 2],
+    sockets: Vec<RawFd>,
 }
 
 pub struct State {
@@ -68,7 +68,9 @@ impl Adapter {
         let (home, notices, orders) = daemon.join(memory)?;
         let home: &'static Home = Box::leak(Box::new(home));
         let pulse: &'static Pulse = Box::leak(Box::default());
-        let sockets = [daemon.as_fd().as_raw_fd(), notices.as_fd().as_raw_fd()];
+        let port = home.network.as_ref().map(|(_, socket)| socket.as_fd());
+        let sockets =
+            [daemon.as_fd(), notices.as_fd()].iter().chain(&port).map(AsRawFd::as_raw_fd).collect();
         let state = State {
             home,
             pulse,
@@ -89,9 +91,10 @@ impl Adapter {
         Ok(adapter)
     }
 
-    /// The sockets by which the daemon knows that this process lives. A forked child closes them.
-    pub fn sockets(&self) -> [RawFd; 2] {
-        self.sockets
+    /// The sockets by which the daemon knows that this process lives, and any that holds the
+    /// fabric's UDP port. A forked child closes them.
+    pub fn sockets(&self) -> impl Iterator<Item = RawFd> {
+        self.sockets.iter().copied()
     }
 
     /// The device and its ports, as they are now.

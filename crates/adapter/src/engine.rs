@@ -255,6 +255,9 @@ impl Engine {
                 Err(_) => {
                     // A forked child closes this descriptor by its number, so it must stay open.
                     std::mem::forget(self.notices.take());
+                    if let Some((_, socket)) = &state.home.network {
+                        host::udp::leave_port(socket);
+                    }
                     state.fail("the fabric's daemon has gone");
                 }
             }

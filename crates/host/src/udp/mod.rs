@@ -11,6 +11,6 @@ mod source_ports;
 mod transmitter;
 
 pub use receiver::Receiver;
-pub use shared_port::{SharedPort, join_group};
+pub use shared_port::{SharedPort, join_group, leave_port};
 pub use source_ports::SourcePort;
 pub use transmitter::Transmitter;

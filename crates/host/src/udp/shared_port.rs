@@ -8,8 +8,8 @@ use crate::protocol::QpBlock;
 use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP, SOL_SOCKET};
 use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::io::Result;
-use rustix::net::{RecvFlags, recv, sockopt};
-use std::net::{IpAddr, Ipv4Addr};
+use rustix::net::{RecvFlags, getsockname, recv, sockopt};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use wire::Gid;
 use wire::roce::UDP_PORT;
 
@@ -101,6 +101,15 @@ fn bound_socket(interface: u32, shared: bool) -> Result<OwnedFd> {
     sockopt::set_socket_recv_buffer_size(&socket, BUFFER_BYTES)?;
     socket::bind(&socket, wildcard, UDP_PORT)?;
     Ok(socket)
+}
+
+/// Lets go of a lent socket, so that the next fabric can have the port. The descriptor stays valid.
+pub fn leave_port(lent: impl AsFd) {
+    // The program may have closed it, and have the number for something of its own.
+    let address = getsockname(&lent).ok().and_then(|address| SocketAddr::try_from(address).ok());
+    if address.is_some_and(|address| address.port() == UDP_PORT) {
+        let _ = socket::unbind(lent);
+    }
 }
 
 /// While the result lives, every socket of the port hears the multicast group.

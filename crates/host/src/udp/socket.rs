@@ -30,6 +30,14 @@ pub fn bind(socket: impl AsFd, wildcard: IpAddr, port: u16) -> Result<()> {
     net::bind(socket, &SocketAddr::new(wildcard, port))
 }
 
+/// Makes the descriptor stand for a fresh socket.
+pub fn unbind(socket: impl AsFd) -> Result<()> {
+    let (fresh, _) = create()?;
+    let (from, to) = (fresh.as_raw_fd(), socket.as_fd().as_raw_fd());
+    // SAFETY: both descriptors are open, and `to` stays so.
+    checked(unsafe { libc::syscall(libc::SYS_dup3, from, to, libc::O_CLOEXEC) }).map(drop)
+}
+
 pub fn set_option<T>(socket: impl AsFd, level: c_int, name: c_int, value: &T) -> Result<()> {
     let (socket, value) = (socket.as_fd().as_raw_fd(), std::ptr::from_ref(value));
     // SAFETY: the kernel only reads, and refuses a value that is too short or points astray.

@@ -353,6 +353,18 @@ fn a_missing_interface_or_a_taken_port_is_named() {
 }
 
 #[test]
+fn a_program_that_outlives_its_fabric_frees_the_port() {
+    let (near, far) = hosts(1500);
+    let survivor = near.run("ibv_rc_pingpong -g 1 -p 4000").start();
+    survivor.wait_for_listener(4000);
+    near.command("softhca down").succeeds();
+    survivor.wait_for_output("daemon has gone");
+    near.command("softhca up --netdev eth0").succeeds();
+    verified(&near, &far, IPV4, "-n 1");
+    assert!(!survivor.has_ended());
+}
+
+#[test]
 fn the_port_follows_its_interface() {
     let (near, far) = hosts(1500);
     let description = || near.run("ibv_devinfo").succeeds().stdout;
