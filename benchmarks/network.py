@@ -62,32 +62,32 @@ GUEST_TESTS = [
     for kind in ("lat", "bw")
 ]
 GUEST_SCRIPT = """
-for test in $1; do for run in "" "$0 run --"; do
-    line="$run ib_$test -F -x 1 -n 1000"
+for run in "" "$0 run --"; do
+    line="$run ib_$1 -F -x 1 -n 500"
     taskset -c 0 $line >/dev/null &
     until ss -l -t sport 18515 | grep -q LISTEN; do sleep 0.1; done
     taskset -c 1 $line localhost
     wait $!
     echo END
-done; done
+done
 """
 
 
 @cache
-def guest_reports(repeat: int) -> list[str]:
-    """One boot runs every test, on Soft-RoCE and then on softhca."""
-    words = ["bash", "-ec", GUEST_SCRIPT, os.environ["SOFTHCA"], " ".join(GUEST_TESTS)]
+def guest_reports(test: str, repeat: int) -> list[str]:
+    """One boot runs the test on Soft-RoCE and then on softhca."""
+    words = ["bash", "-ec", GUEST_SCRIPT, os.environ["SOFTHCA"], test]
     guest = shlex.quote(str(CHECKOUT / "scripts/rxe-guest"))
     return output(f"{AS_ROOT} {guest} --mtu {LINK_MTU} -- {shlex.join(words)}").split("END")
 
 
-def guest_row(index: int, test: str) -> Row:
+def guest_row(test: str) -> Row:
     rate = MILLIONS_PER_SECOND if test == "atomic_bw" else GIGABYTES_PER_SECOND
     unit, floor, goal = (MICROSECONDS, 0.5, 0.1) if test.endswith("lat") else (rate, 2, 10)
 
-    def side(offset: int) -> Measurement:
+    def side(index: int) -> Measurement:
         repeats = itertools.count()
-        return lambda: perftest_figure(guest_reports(next(repeats))[2 * index + offset], unit)
+        return lambda: perftest_figure(guest_reports(test, next(repeats))[index], unit)
 
     name, work = f"guest-{test.replace('_', '-')}", f"`ib_{test}` in an emulated guest"
     return Row(name, work, unit, side(1), {"Soft-RoCE": side(0)}, floor, goal)
@@ -126,5 +126,5 @@ ROWS = [
         4,
         20,
     ),
-    *(guest_row(index, test) for index, test in enumerate(GUEST_TESTS)),
+    *map(guest_row, GUEST_TESTS),
 ]
