@@ -55,6 +55,7 @@ impl Pulse {
 pub fn start(adapter: &'static Adapter, notices: Connection) -> Result {
     let mut engine = Engine {
         owes_links: false,
+        polls_seen: (0, Duration::ZERO),
         adapter,
         notices: Some(notices),
         next_tick: now(),
@@ -91,6 +92,8 @@ struct Engine {
     /// Until then, the engine takes it that it shares its CPU with a thread that spins.
     crowded_until: Duration,
     owes_links: bool,
+    /// The count of the program's polls when the engine last began to wait, and when that was.
+    polls_seen: (u32, Duration),
 }
 
 impl Engine {
@@ -105,7 +108,9 @@ impl Engine {
     fn serve(&mut self, linger: bool) -> bool {
         let Adapter { home, pulse, .. } = self.adapter;
         home.board.set_attention(Attention::Awake);
-        let polls = pulse.polls.load(Relaxed);
+        // A program whose CPU this thread has just taken cannot poll now, so look a little back.
+        let (seen, then) = self.polls_seen;
+        let polls = if now() < then + 2 * TICK { seen } else { pulse.polls.load(Relaxed) };
         let mut leave_at = if linger { self.end_of_lingering() } else { Duration::ZERO };
         let mut idle_since = None;
         loop {
@@ -128,7 +133,10 @@ impl Engine {
                 } else if tick_due {
                     engine.tick(state, time);
                 }
-                (!handed_over && state.progress(Look::Passing), handed_over)
+                (
+                    state.progress(if handed_over { Look::Thorough } else { Look::Passing }),
+                    handed_over,
+                )
             });
             idle_since = (!worked).then_some(time);
             if handed_over {
@@ -156,7 +164,7 @@ impl Engine {
         let Adapter { home, pulse, .. } = self.adapter;
         let interval = self.next_tick.saturating_sub(now()).max(TICK);
         loop {
-            let polls = pulse.polls.load(Relaxed);
+            let polls = self.note_polls();
             let rang = self.wait(Some(interval), home.network.is_some() && now() < self.wary_until);
             let has_stopped = !rang && pulse.polls.load(Relaxed) == polls;
             if has_stopped && home.network.is_some() && self.wait(Some(Duration::ZERO), true) {
@@ -182,7 +190,13 @@ impl Engine {
             let timer = state.agenda.deadline.map(|deadline| deadline.max(engine.next_tick));
             (worked, if state.agenda.ticking { Some(engine.next_tick) } else { timer })
         });
+        self.note_polls();
         worked || self.wait(deadline.map(|deadline| deadline.saturating_sub(now())), true)
+    }
+
+    fn note_polls(&mut self) -> u32 {
+        self.polls_seen = (self.adapter.pulse.polls.load(Relaxed), now());
+        self.polls_seen.0
     }
 
     fn tick(&mut self, state: &mut State, time: Duration) {

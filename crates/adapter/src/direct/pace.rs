@@ -9,9 +9,11 @@ use host::shared::Inbox;
 const BATCH: u32 = 64;
 const GROUP: u32 = 16;
 /// This many frames in a row, with no pause and no request the other way, are a stream.
-const STREAM: u32 = 64;
-/// This many looks in vain are a pause: about a microsecond.
-const PAUSE: u32 = 48;
+const STREAM: i32 = 64;
+/// A stream whose groups never fill, such as a shallow queue's, must first bring this many more.
+const PENALTY: i32 = 2048;
+/// This many looks in vain are a pause: a few microseconds.
+const PAUSE: u32 = 400;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Look {
@@ -23,7 +25,7 @@ pub enum Look {
 
 #[derive(Debug, Default)]
 pub struct Pace {
-    run: u32,
+    run: i32,
     vain_looks: u32,
 }
 
@@ -41,14 +43,15 @@ impl Pace {
         }
         self.vain_looks += 1;
         if self.vain_looks == PAUSE {
-            *self = Self::default();
+            let never_filled = (STREAM..STREAM + BATCH as i32).contains(&self.run);
+            *self = Self { run: if never_filled { -PENALTY } else { 0 }, vain_looks: 0 };
         }
         0
     }
 
     #[inline(always)]
     pub fn note_taken(&mut self, frames: u32) {
-        *self = Self { run: self.run.saturating_add(frames), vain_looks: 0 };
+        *self = Self { run: self.run.saturating_add_unsigned(frames), vain_looks: 0 };
     }
 
     /// The frames that come next may be answers, or too long to be worth gathering.
