@@ -63,7 +63,7 @@ GUEST_TESTS = [
 ]
 GUEST_SCRIPT = """
 for run in "" "$0 run --"; do
-    line="$run ib_$1 -F -x 1 -n 500"
+    line="$run ib_$1 -F -x 1 -n $2"
     taskset -c 0 $line >/dev/null &
     until ss -l -t sport 18515 | grep -q LISTEN; do sleep 0.1; done
     taskset -c 1 $line localhost
@@ -76,7 +76,8 @@ done
 @cache
 def guest_reports(test: str, repeat: int) -> list[str]:
     """One boot runs the test on Soft-RoCE and then on softhca."""
-    words = ["bash", "-ec", GUEST_SCRIPT, os.environ["SOFTHCA"], test]
+    count = 5000 if test.endswith("lat") or test == "atomic_bw" else 500
+    words = ["bash", "-ec", GUEST_SCRIPT, os.environ["SOFTHCA"], test, str(count)]
     guest = shlex.quote(str(CHECKOUT / "scripts/rxe-guest"))
     return output(f"{AS_ROOT} {guest} --mtu {LINK_MTU} -- {shlex.join(words)}").split("END")
 
