@@ -110,6 +110,7 @@ impl Adapter {
     #[inline(always)]
     pub(crate) fn lock(&self) -> Locked<'_> {
         let mut state = self.state.lock();
+        state.resources.placement.forget_probes();
         if state.paths.routes.are_outdated() {
             state.follow_fabric();
         }

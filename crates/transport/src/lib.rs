@@ -19,6 +19,7 @@ mod completion;
 mod congestion;
 mod error;
 mod memory;
+mod posting;
 mod queue_pair;
 mod receive_queue;
 mod replies;

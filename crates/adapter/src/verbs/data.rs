@@ -70,7 +70,7 @@ impl Drop for Sender<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         self.state.polling.idle = 0;
-        self.state.resources.placement.forget_probes();
+
         self.state.serve_qp(self.qpn);
     }
 }
