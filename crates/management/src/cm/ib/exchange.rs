@@ -90,7 +90,7 @@ pub struct Exchange {
     pub(super) remote_id: CommId,
     pub(super) peer_ack_delay: TimeCode,
     pub(super) transaction: u64,
-    pub(super) last_sent: Option<Message>,
+    pub(super) last_sent: Option<Box<Message>>,
     pub(super) response_time: TimeCode,
     pub(super) max_retries: u8,
     pub(super) retries_left: u8,

@@ -179,6 +179,8 @@ impl Protocol {
         self.release_peer_qp(id);
         let exchange = self.exchange(id);
         exchange.state = State::TimeWait;
+        // Only a rejection can still be asked for, and thousands of exchanges may be waiting.
+        exchange.last_sent.take_if(|message| !matches!(**message, Message::Reject(_)));
         let wait = exchange.ack_timeout().duration();
         self.set_timer(id, Some(wait));
     }
@@ -194,7 +196,7 @@ impl Protocol {
     /// Sends a message and keeps it, in case it is lost.
     fn send(&mut self, id: CommId, message: impl Into<Message>) {
         let exchange = self.exchange(id);
-        exchange.last_sent = Some(message.into());
+        exchange.last_sent = Some(Box::new(message.into()));
         self.repeat(id);
     }
 
@@ -213,7 +215,7 @@ impl Protocol {
         let Exchange { path, transaction, last_sent, .. } = &self.exchanges[&id];
         let datagram =
             |message: &Message| Datagram { path: *path, mad: message.emit(*transaction) };
-        self.outbox.extend(last_sent.as_ref().map(datagram));
+        self.outbox.extend(last_sent.as_deref().map(datagram));
     }
 
     /// Sends a message that belongs to no exchange's own sequence.

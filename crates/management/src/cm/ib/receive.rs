@@ -202,10 +202,7 @@ impl Protocol {
             | State::ReplySent
             | State::ReplyReceived
             | State::Established
-            | State::DisconnectSent => {
-                self.exchange(id).last_sent = None;
-                self.enter_time_wait(id);
-            }
+            | State::DisconnectSent => self.enter_time_wait(id),
             _ => return None,
         }
         Some((id, Indication::Rejected(reject)))
