@@ -1,4 +1,4 @@
-//! Describes this process's objects for `softhca status`.
+//! Describes this process's objects, chiefly for `softhca status`.
 
 use crate::Adapter;
 use crate::device::State;
@@ -11,6 +11,13 @@ use transport::{Receives, Region};
 use wire::Key;
 
 impl Adapter {
+    /// Whether any completion queue has an entry, counting all that peers have sent so far.
+    pub fn has_unpolled_completions(&self) -> bool {
+        let mut state = self.lock();
+        state.catch_up();
+        state.resources.cqs.iter().any(|(_, queue)| queue.len() > 0)
+    }
+
     /// Shows a DMA handle in `softhca status`, until the result is given back.
     pub fn list_dma_handle(&self, handle: DmaHandleStatus) -> usize {
         self.lock().resources.dma_handles.insert(handle)

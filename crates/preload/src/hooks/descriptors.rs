@@ -52,7 +52,11 @@ pub unsafe extern "C-unwind" fn write(
             None => next::write()(descriptor, start, length),
             Some(_) if start.is_null() => fail(Errno::FAULT),
             Some(file) if file.device == DeviceFile::RdmaCm => {
-                blocking(file, || ucma::write(file, slice::from_raw_parts(start.cast(), length)))
+                let written = slice::from_raw_parts(start.cast(), length);
+                match shielded(|| ucma::withholds_event(file, written)) {
+                    Ok(true) => fail(Errno::AGAIN),
+                    _ => blocking(file, || ucma::write(file, written)),
+                }
             }
             Some(file @ File { device: DeviceFile::Umad(index), .. }) => blocking(file, || {
                 umad::write(file, index + 1, slice::from_raw_parts(start.cast(), length))

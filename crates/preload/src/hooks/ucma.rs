@@ -2,6 +2,7 @@
 
 use super::device::File;
 use super::{errno_to_result, forecast};
+use crate::verbs::libfabric;
 use host::files::{CommandResult, DeviceFile, Operation};
 use host::process::copy_checked;
 use rustix::fs::{OFlags, fcntl_getfl};
@@ -95,9 +96,22 @@ fn foreseen(file: File, written: &[u8]) -> Option<(u64, Vec<u8>)> {
     fits.then_some((address, bytes))
 }
 
+/// Whether to give `AGAIN` although an event waits.
+pub fn withholds_event(file: File, written: &[u8]) -> Result<bool> {
+    Ok(field(written, 0).map(u32::from_ne_bytes)? == GET_EVENT
+        && libfabric::is_loaded()
+        && file.socket().is_readable()
+        && !may_block(file)?
+        && libfabric::should_poll_first())
+}
+
+fn may_block(file: File) -> Result<bool> {
+    Ok(!fcntl_getfl(&*file.socket())?.contains(OFlags::NONBLOCK))
+}
+
 fn has_token(file: File) -> Result<bool> {
     let socket = file.socket();
-    if !socket.is_readable() && !fcntl_getfl(&*socket)?.contains(OFlags::NONBLOCK) {
+    if !socket.is_readable() && may_block(file)? {
         socket.linger();
     }
     Ok(socket.is_readable())

@@ -19,6 +19,7 @@ mod dma_handles;
 mod domains;
 mod events;
 mod kernel;
+pub mod libfabric;
 mod names;
 mod object;
 mod process;

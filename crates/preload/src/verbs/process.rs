@@ -61,6 +61,10 @@ impl Process {
         }
     }
 
+    pub fn open_adapter(&self) -> Option<&'static Adapter> {
+        self.adapter.get().copied()
+    }
+
     pub fn adapter(&'static self) -> Result<&'static Adapter> {
         let _alone = lock(&self.opening);
         if let Some(adapter) = self.adapter.get() {
