@@ -64,23 +64,28 @@ fn rping_on_every_kind_of_address() {
 
 #[test]
 fn rping_with_a_persistent_server() {
-    let host = Host::new();
-    let server = host.run("rping -s -P -V").start();
-    host.wait_for_rdma_listener(&server);
-    for _ in 0..3 {
-        let clients = [(); 3].map(|()| host.run("rping -c -a 127.0.0.1 -C 10 -V -v").start());
-        for client in clients {
-            assert!(client.succeeds().stdout.contains("rdma-ping-9"));
+    // Debian's mixes up requests that arrive together.
+    for (rping, at_once) in [("rping".into(), 1), (conda().join("bin/rping"), 3)] {
+        let (host, rping) = (Host::new(), rping.display());
+        let server = host.run(&format!("{rping} -s -P -V")).start();
+        host.wait_for_rdma_listener(&server);
+        for _ in 0..4 {
+            let start = |_| host.run("rping -c -a 127.0.0.1 -C 10 -V -v").start();
+            for client in Vec::from_iter((0..at_once).map(start)) {
+                assert!(client.succeeds().stdout.contains("rdma-ping-9"));
+            }
         }
+        assert!(!server.has_ended());
     }
-    assert!(!server.has_ended());
 }
 
+/// Not the newest `rping`: as a client it can wait for ever, at exit, for an event that it has
+/// discarded itself.
 #[test]
-fn rping_from_the_newest_rdma_core() {
-    let rping = format!("{}/bin/rping -a 127.0.0.1 -C 10 -V", conda().display());
-    let (_, client) = clean_pair(&Host::new(), &format!("{rping} -s"), &format!("{rping} -c -v"));
-    assert!(client.stdout.contains("rdma-ping-9"));
+fn ucmatose_from_the_newest_rdma_core() {
+    let program = format!("{}/bin/ucmatose -c 4", conda().display());
+    let (_, client) = clean_pair(&Host::new(), &program, &format!("{program} -s 127.0.0.1"));
+    assert!(client.stdout.contains("data transfers complete"));
 }
 
 #[test]
