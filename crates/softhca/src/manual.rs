@@ -145,7 +145,8 @@ mod tests {
     fn every_example_is_a_valid_command_line() {
         for line in EXAMPLES.iter().flat_map(|(_, text)| text.lines()) {
             let Some(start) = line.find("softhca ") else { continue };
-            let words = line[start..].split(['|', '&', ')']).next().unwrap().split_whitespace();
+            let words =
+                line[start..].split(['|', '&', ')', ';']).next().unwrap().split_whitespace();
             let parsed = crate::Arguments::command().try_get_matches_from(words);
             assert!(parsed.is_ok(), "{line}");
         }
