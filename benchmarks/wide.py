@@ -216,11 +216,9 @@ ROWS = [
         GIGABYTES_PER_SECOND,
         rsockets(64 * KIB, 10_000, -2, 1 / 8),
     ),
-    row(
-        "one-core",
-        "`ib_send_lat`, both ends on one core",
-        MICROSECONDS,
-        one_core("ib_send_lat -s 8 -n 20000"),
+    *(
+        row(f"one-core-{test}", f"`{test}`, both ends on one core", MICROSECONDS, one_core(test))
+        for test in ("ib_send_lat", "ib_write_lat")
     ),
     row(
         "hogs",

@@ -4,6 +4,7 @@
 //! raw system calls are made: nothing here is a cancellation point or can be intercepted.
 
 use crate::environment;
+use crate::process::peer_credentials;
 use crate::protocol::{NodeId, Reply, Request};
 use crate::shared::empty_memfd;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -61,13 +62,13 @@ impl Connection {
     }
 
     fn with_same_user(socket: OwnedFd) -> Result<Self> {
-        let same = net::sockopt::socket_peercred(&socket)?.uid == rustix::process::geteuid();
+        let same = peer_credentials(socket.as_fd())?.uid == rustix::process::geteuid().as_raw();
         if same { Ok(Self(socket)) } else { Err(Errno::ACCESS) }
     }
 
     /// The process at the other end, or 0 if it is outside our PID namespace.
     pub fn peer_pid(&self) -> u32 {
-        net::sockopt::socket_peercred(&self.0).map_or(0, |peer| peer.pid.as_raw_pid() as u32)
+        peer_credentials(self.as_fd()).map_or(0, |peer| peer.pid as u32)
     }
 
     pub fn send<T: Serialize>(&self, message: &T, descriptors: &[BorrowedFd]) -> Result<()> {

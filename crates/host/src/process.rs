@@ -1,9 +1,30 @@
-//! The calling process: becoming a daemon, and trusting no pointer into itself.
+//! The calling process: becoming a daemon, knowing its peers, and trusting no pointer into itself.
 #![allow(unsafe_code)]
 
+use rustix::fd::{AsRawFd, BorrowedFd};
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, chdir, getrlimit, setrlimit, setsid};
 use std::io;
+
+/// Who is at the other end of a Unix socket. A process outside our PID namespace has the id 0,
+/// which rustix's own type cannot hold.
+pub fn peer_credentials(socket: BorrowedFd) -> Result<libc::ucred, Errno> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut size = size_of_val(&peer) as libc::socklen_t;
+    let (level, name) = (libc::SOL_SOCKET, libc::SO_PEERCRED);
+    // SAFETY: the kernel writes at most `size` bytes to `peer`.
+    let failed = unsafe {
+        libc::syscall(
+            libc::SYS_getsockopt,
+            socket.as_raw_fd(),
+            level,
+            name,
+            &raw mut peer,
+            &raw mut size,
+        )
+    };
+    if failed == 0 { Ok(peer) } else { Err(Errno::NOTSOCK) }
+}
 
 /// Leaves the parent, its session and its descriptors behind, all but the standard three.
 ///

@@ -10,4 +10,5 @@ pub mod links;
 pub mod pace;
 mod shortcut;
 pub mod summary;
+mod turns;
 mod views;

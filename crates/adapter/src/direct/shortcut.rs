@@ -6,6 +6,7 @@
 use super::hop::Hop;
 use super::links::Link;
 use super::summary::Seen;
+use super::turns::Turns;
 use super::views::Views;
 
 use crate::resources::execute_atomic;
@@ -29,6 +30,7 @@ pub struct Shortcuts {
     memory: Option<Option<PeerMemory>>,
     views: Views,
     stream: Stream,
+    turns: Turns,
 }
 
 /// Tells a stream of requests from single ones.
@@ -132,6 +134,12 @@ impl Link {
         };
         if done {
             seen.advance_to(shortcut.psns.1);
+            if shortcut.needed == Access::REMOTE_WRITE
+                && self.peer != home.member
+                && let Some(inbox) = &self.inbox
+            {
+                self.shortcuts.turns.offer(self.outbox.lease(), inbox.lease());
+            }
         }
         done
     }

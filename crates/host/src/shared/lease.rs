@@ -20,6 +20,8 @@ pub struct Lease {
     pub(crate) iovecs: [AtomicU64; 4],
     /// The peer keeps mappings of the owner's regions, and wants to hear when one goes.
     pub maps_regions: AtomicBool,
+    /// The CPU that the peer has lately copied on.
+    pub cpu: AtomicU64,
 }
 
 /// What the owner has withdrawn.
@@ -49,9 +51,14 @@ impl Lease {
     /// Takes the lease for a copy by `thread` through a system call.
     #[inline]
     pub fn take(&self, thread: u32) -> Held<'_> {
-        let count = (self.holder.load(Relaxed) >> 32).wrapping_add(1) << 32;
+        let count = u64::from(self.takings().wrapping_add(1)) << 32;
         self.holder.swap(count | u64::from(thread), SeqCst);
         Held(self, count)
+    }
+
+    /// How often the lease has been taken. It wraps.
+    pub fn takings(&self) -> u32 {
+        (self.holder.load(Relaxed) >> 32) as u32
     }
 
     /// If this sees a later copy's subject, the earlier copy is over.

@@ -48,6 +48,18 @@ fn pingpongs() {
 }
 
 #[test]
+fn programs_in_different_pid_namespaces_reach_each_other() {
+    let host = Host::new();
+    for line in ["ibv_rc_pingpong -c -g 0", "ib_write_bw -F -n 100", "ib_read_bw -F -n 100"] {
+        let port = free_port();
+        let line = format!("{line} -p {port}");
+        let apart = format!("unshare --map-current-user --pid --kill-child {line} 127.0.0.1");
+        let (server, client) = pair(host.run(&line), port, host.run(&apart));
+        assert!(!(server.stdout + &client.stdout).contains("invalid data"));
+    }
+}
+
+#[test]
 fn pingpongs_with_modern_verbs() {
     let host = Host::new();
     for directory in ["/usr/bin".into(), conda().join("bin")] {
