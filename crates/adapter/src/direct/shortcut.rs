@@ -21,6 +21,8 @@ use transport::{Access, RegionKind, Shortcut, Span};
 const STREAM_GAP: Duration = Duration::from_nanos(700);
 /// A program that waits for each completion gains nothing from the ring.
 const STREAM_DEPTH: u32 = 3;
+/// The peer wakes up in less time than the ring saves on this many bytes.
+const WORTH_A_WAKE_UP: u32 = 512 << 10;
 /// The weight of recent requests at which a stream is better off in the ring.
 const STREAM_WEIGHT: u32 = 16;
 
@@ -51,7 +53,9 @@ impl Stream {
         let own_frames = 1 + shortcut.length / host::shared::ring::LONGEST_BODY;
         let pipelined =
             self.weight >= STREAM_WEIGHT && pushed.wrapping_sub(pushed_then) > 2 * own_frames;
-        self.weight = if now - then < STREAM_GAP || pipelined {
+        // A long copy empties the caches, so the program is slower to post the next request.
+        let gap = STREAM_GAP * own_frames;
+        self.weight = if now - then < gap || pipelined {
             (self.weight + own_frames).min(2 * STREAM_WEIGHT)
         } else {
             self.weight / 2
@@ -113,7 +117,8 @@ impl Link {
                 && !mappable
                 && self.peer != home.member;
             if may_stream && self.shortcuts.stream.note(shortcut, self.outbox.pushed()) {
-                if self.board.attention() != Attention::Asleep {
+                if shortcut.length >= WORTH_A_WAKE_UP || self.board.attention() != Attention::Asleep
+                {
                     return false;
                 }
                 self.alert();
