@@ -12,7 +12,7 @@ use std::cell::UnsafeCell;
 const SLOTS: u32 = 512;
 /// Slots that only urgent frames may take, so that acknowledgements pass a full ring.
 const RESERVED_SLOTS: u32 = 64;
-const BULK_BYTES: u32 = 1 << 19;
+const BULK_BYTES: u32 = 1 << 20;
 /// Light traffic stays within about this much of the bulk area, and leaves the rest untouched.
 const WARM_BYTES: u32 = 1 << 15;
 const LINE: u32 = 64;
@@ -22,7 +22,7 @@ const LOOK_AHEAD: u32 = 8;
 /// The room in a slot for a frame's head, and for its body if that fits too.
 pub const SLOT_BYTES: usize = 48;
 /// The longest body. Several fit at once, so both ends copy at the same time.
-pub const LONGEST_BODY: u32 = 1 << 16;
+pub const LONGEST_BODY: u32 = 1 << 17;
 
 /// What the ring's user says about a frame.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
