@@ -13,19 +13,33 @@ use std::slice;
 /// Peeking at the socket waits as the kernel's driver would: it honours `O_NONBLOCK` and
 /// `SA_RESTART`, and is a cancellation point.
 fn blocking(file: File, attempt: impl Fn() -> Result<usize> + Copy) -> isize {
-    loop {
+    let errno = loop {
         match shielded(attempt) {
             Ok(count) => return count as isize,
-            Err(Errno::AGAIN) => {}
-            Err(errno) => return fail(errno),
+            Err(Errno::AGAIN) if file.is_open() => {}
+            Err(errno) => break errno,
         }
         let mut token = 0u8;
         // SAFETY: the buffer has that one byte.
         match unsafe { next::recv()(file.descriptor, (&raw mut token).cast(), 1, libc::MSG_PEEK) } {
-            1 => {}
-            0 => return fail(Errno::NODEV),
-            _ => return fail(line::gone_is_no_device(last_errno())),
+            1 if file.is_open() => {}
+            0 | 1 => break Errno::NODEV,
+            _ => break line::gone_is_no_device(last_errno()),
         }
+    };
+    fail(if errno == Errno::INTR || file.is_open() { errno } else { Errno::BADF })
+}
+
+/// Like [`blocking`], for a call that waits for an event.
+///
+/// In the kernel such a call keeps its file, so it goes on waiting if another thread closes the
+/// descriptor. Programs leave their event thread behind like that as they exit.
+fn awaiting(file: File, attempt: impl Fn() -> Result<usize> + Copy) -> isize {
+    let may_block = file.may_block() == Ok(true);
+    match blocking(file, attempt) {
+        // SAFETY: it has no preconditions.
+        -1 if may_block && last_errno() == Errno::BADF => unsafe { libc::pause() as isize },
+        result => result,
     }
 }
 
@@ -53,9 +67,12 @@ pub unsafe extern "C-unwind" fn write(
             Some(_) if start.is_null() => fail(Errno::FAULT),
             Some(file) if file.device == DeviceFile::RdmaCm => {
                 let written = slice::from_raw_parts(start.cast(), length);
-                match shielded(|| ucma::withholds_event(file, written)) {
-                    Ok(true) => fail(Errno::AGAIN),
-                    _ => blocking(file, || ucma::write(file, written)),
+                if !ucma::asks_for_event(written) {
+                    blocking(file, || ucma::write(file, written))
+                } else if shielded(|| ucma::withholds_event(file)) == Ok(true) {
+                    fail(Errno::AGAIN)
+                } else {
+                    awaiting(file, || ucma::write(file, written))
                 }
             }
             Some(file @ File { device: DeviceFile::Umad(index), .. }) => blocking(file, || {
@@ -79,7 +96,7 @@ pub unsafe extern "C-unwind" fn read(
         match table::look_up(descriptor) {
             Some((Kind::Device(device), id)) => {
                 let file = File { descriptor, id, device };
-                return blocking(file, || match device {
+                return awaiting(file, || match device {
                     DeviceFile::Umad(_) => umad::read(file, buffer(start, length)?),
                     _ => file.read(buffer(start, length)?),
                 });

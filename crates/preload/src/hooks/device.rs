@@ -9,6 +9,7 @@ use host::files::{DeviceFile, FileId, Operation, Outcome};
 use host::protocol::{Reply, Request};
 use libc::c_int;
 use rustix::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
+use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::{Errno, FdFlags, Result, fcntl_setfd, ioctl_fionbio};
 use std::mem::ManuallyDrop;
 
@@ -42,10 +43,19 @@ impl File {
         }
     }
 
+    /// Whether the descriptor still names this file. Another thread may close it at any time.
+    pub fn is_open(self) -> bool {
+        table::identify(self.descriptor) == Ok(self.id)
+    }
+
+    pub fn may_block(self) -> Result<bool> {
+        Ok(!fcntl_getfl(&*self.socket())?.contains(OFlags::NONBLOCK))
+    }
+
     /// The file's own socket: a driver's pushed messages come out of it, and what is sent into it
     /// goes to the driver unanswered.
     pub fn socket(self) -> ManuallyDrop<Connection> {
-        // SAFETY: the program keeps the descriptor open during its call, and we never close it.
+        // SAFETY: we never close it. If the program does, calls on it fail.
         ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(self.descriptor) }.into())
     }
 
@@ -53,7 +63,7 @@ impl File {
     pub fn operate(self, operation: Operation) -> Result<Outcome> {
         match line::call(&Request::Operate { file: self.id, operation })? {
             (Reply::Operated { outcome, recall }, _) => {
-                if recall {
+                if recall && self.is_open() {
                     let _ = self.socket().try_receive::<()>();
                 }
                 Ok(outcome)

@@ -5,7 +5,7 @@ use super::{errno_to_result, forecast};
 use crate::verbs::libfabric;
 use host::files::{CommandResult, DeviceFile, Operation};
 use host::process::copy_checked;
-use rustix::fs::{OFlags, fcntl_getfl};
+
 use rustix::io::{Errno, Result};
 
 const GET_EVENT: u32 = 12;
@@ -96,22 +96,21 @@ fn foreseen(file: File, written: &[u8]) -> Option<(u64, Vec<u8>)> {
     fits.then_some((address, bytes))
 }
 
-/// Whether to give `AGAIN` although an event waits.
-pub fn withholds_event(file: File, written: &[u8]) -> Result<bool> {
-    Ok(field(written, 0).map(u32::from_ne_bytes)? == GET_EVENT
-        && libfabric::is_loaded()
-        && file.socket().is_readable()
-        && !may_block(file)?
-        && libfabric::should_poll_first())
+pub fn asks_for_event(written: &[u8]) -> bool {
+    field(written, 0).map(u32::from_ne_bytes) == Ok(GET_EVENT)
 }
 
-fn may_block(file: File) -> Result<bool> {
-    Ok(!fcntl_getfl(&*file.socket())?.contains(OFlags::NONBLOCK))
+/// Whether to give `AGAIN` although an event waits.
+pub fn withholds_event(file: File) -> Result<bool> {
+    Ok(libfabric::is_loaded()
+        && file.socket().is_readable()
+        && !file.may_block()?
+        && libfabric::should_poll_first())
 }
 
 fn has_token(file: File) -> Result<bool> {
     let socket = file.socket();
-    if !socket.is_readable() && may_block(file)? {
+    if !socket.is_readable() && file.may_block()? {
         socket.linger();
     }
     Ok(socket.is_readable())

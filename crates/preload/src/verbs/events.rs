@@ -311,11 +311,14 @@ pub extern "C-unwind" fn ibv_get_cq_event(
     cq_context: &mut MaybeUninit<*mut c_void>,
 ) -> c_int {
     let locate = || {
-        let (adapter, events) = (channel.adapter()?, &channel.events);
+        let (adapter, events) = (channel.adapter()?, Arc::clone(&channel.events));
         if events.would_block() {
             adapter.wait_briefly(|| !events.is_empty());
         }
-        Ok(events.descriptor())
+        let descriptor = events.descriptor();
+        // If the channel has been destroyed meanwhile, the wait goes on, as it would in the kernel.
+        std::mem::forget(Arc::into_inner(events));
+        Ok(descriptor)
     };
     let taken = wait_for_event("ibv_get_cq_event", locate, || Ok(channel.events.take()));
     let Some((_, element)) = taken else { return -1 };

@@ -36,6 +36,7 @@ cases! {
     options: "127.0.0.1:7471 is in use",
     polled_channel: "",
     blocking_channel: "",
+    channel_closed_under_a_waiter: "",
     migration: "",
     killed_peer: "",
     malformed_commands: "the command is cut short",

@@ -6,6 +6,7 @@
 #include <poll.h>
 #include <pthread.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <sys/wait.h>
 
 #define LOCAL address("127.0.0.1", PORT)
@@ -201,6 +202,37 @@ static void blocking_channel(void) {
     EXPECT(client, ROUTE_RESOLVED);
 }
 
+static atomic_int waiters;
+
+/* Returns the errno of a wait that should never end. */
+static void *await_nothing(void *channel) {
+    struct rdma_event_channel copy = *(struct rdma_event_channel *)channel;
+    struct rdma_cm_event *event;
+    waiters++;
+    rdma_get_cm_event(&copy, &event);
+    return (void *)(long)errno;
+}
+
+/* The wait goes on, unless the close came first. rping exits like this. */
+static void channel_closed_under_a_waiter(void) {
+    int survivors = 0;
+    for (int round = 0; round < 200; round++) {
+        struct rdma_event_channel *channel = new_channel();
+        pthread_t thread;
+        void *result;
+        OK(pthread_create(&thread, NULL, await_nothing, channel));
+        while (waiters == round) sched_yield();
+        for (int turn = 0; turn < round / 2; turn++) sched_yield();
+        rdma_destroy_event_channel(channel);
+        usleep(1000);
+        pthread_cancel(thread);
+        OK(pthread_join(thread, &result));
+        CHECK(result == PTHREAD_CANCELED || result == (void *)EBADF);
+        survivors += result == PTHREAD_CANCELED;
+    }
+    CHECK(survivors > 0);
+}
+
 static void migration(void) {
     struct rdma_event_channel *old = server;
     struct rdma_cm_id *listener = listen_at(old, RDMA_PS_TCP, LOCAL);
@@ -342,6 +374,7 @@ int main(int argc, char **argv) {
         CASE(options),            CASE(polled_channel),       CASE(blocking_channel),
         CASE(migration),          CASE(killed_peer),          CASE(malformed_commands),
         CASE(infiniband_addresses), CASE(datagram_lookup),    CASE(multicast),
+        CASE(channel_closed_under_a_waiter),
     };
     for (size_t i = 0; i < sizeof data; i++) data[i] = i + 1;
     client = new_channel(), server = new_channel();
