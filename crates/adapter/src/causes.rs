@@ -142,8 +142,7 @@ fn why_refused(qp: &Qp, action: &Action, length: u32, paths: &mut Paths) -> Opti
             remote.address
         ));
     }
-    let region =
-        keys::find(&link.board, link.scatter(), remote.key).ok_or(Denial::Unknown(remote.key));
+    let region = keys::on(&link.board, remote.key).ok_or(Denial::Unknown(remote.key));
     let granted = region.and_then(|found| {
         // Behind XRC the domain is the shared queue's, which the peer does not publish.
         let pd = if peer.is(QpKind::XrcReceive) { found.region.pd } else { peer.pd };

@@ -1,7 +1,6 @@
 //! The device's work: delivering packets to queue pairs, sending theirs, and passing time.
 
 use crate::Event;
-
 use crate::device::State;
 use crate::direct::frames;
 use crate::direct::pace::Look;
@@ -9,9 +8,11 @@ use crate::home::Home;
 use crate::queue_pairs::Qp;
 use crate::resources::News;
 use crate::routes::Known;
+use host::shared::Withdrawn;
 use smallvec::SmallVec;
 use std::time::Duration;
-use transport::{Arrival, Cq, Patience, QpKind, QpState};
+use transport::{Arrival, Cq, Origin, Patience, QpKind, QpState};
+use wire::packet::Header;
 use wire::{Counter, Gid, Qpn};
 
 /// Which queue pairs need looking after.
@@ -72,29 +73,43 @@ impl State {
         }
     }
 
-    /// `is_from` says whether the packet's source is the far end of the given route.
+    /// Checks that a connected queue pair's packet comes from where it should, and says where that
+    /// is. `is_from` says whether its source is the far end of the given route.
+    #[inline(always)]
+    pub fn admit(
+        &mut self,
+        header: &Header,
+        is_from: impl FnOnce(&Known) -> bool,
+    ) -> Option<Origin> {
+        let refusal = match self.qps.get(header.destination).map(|qp| &qp.path) {
+            None => Counter::UnknownQp,
+            Some(None) => Counter::QpNotReady,
+            Some(Some(path)) => {
+                let known = self.paths.routes.get(path, &self.paths.daemon);
+                if is_from(known) {
+                    let (lid, service_level) = (known.route.dlid, path.service_level);
+                    return Some(Origin { lid, service_level, ..Origin::default() });
+                }
+                Counter::WrongSource
+            }
+        };
+        self.home.count(refusal);
+        None
+    }
+
     #[inline(never)]
     pub fn deliver_connected(
         &mut self,
         arrival: &mut Arrival<'_>,
         is_from: impl FnOnce(&Known) -> bool,
     ) {
-        let qpn = arrival.header.destination;
-        if self.qps.get(qpn).is_some_and(|qp| qp.core.should_reply_before(arrival.header)) {
-            self.serve_qp(qpn);
-        }
-        let Some(qp) = self.qps.get(qpn) else { return self.home.count(Counter::UnknownQp) };
-        let Some(path) = &qp.path else { return self.home.count(Counter::QpNotReady) };
-        let known = self.paths.routes.get(path, &self.paths.daemon);
-        if !is_from(known) {
-            return self.home.count(Counter::WrongSource);
-        }
-        (arrival.origin.lid, arrival.origin.service_level) = (known.route.dlid, path.service_level);
+        let Some(origin) = self.admit(arrival.header, is_from) else { return };
+        arrival.origin = origin;
         if self.faults.is_some() {
-            return self.deliver_with_faults(qpn, arrival);
+            self.deliver_with_faults(arrival.header.destination, arrival);
+        } else {
+            self.accept(arrival.header.destination, arrival);
         }
-        qp.receive(arrival, &mut self.resources);
-        self.agenda.touch(qp);
     }
 
     /// Delivers a frame from a ring. `tag` stands for the addresses that it was sent from and to.
@@ -118,12 +133,18 @@ impl State {
 
     /// Delivers a packet whose way here has already been checked.
     pub fn accept(&mut self, qpn: Qpn, arrival: &Arrival<'_>) {
-        if self.qps.get(qpn).is_some_and(|qp| qp.core.should_reply_before(arrival.header)) {
-            self.serve_qp(qpn);
-        }
+        self.reply_before(qpn, arrival.header);
         let Some(qp) = self.qps.get(qpn) else { return self.home.count(Counter::UnknownQp) };
         qp.receive(arrival, &mut self.resources);
         self.agenda.touch(qp);
+    }
+
+    /// Lets earlier reads see memory as it is before this packet.
+    #[inline(always)]
+    pub fn reply_before(&mut self, qpn: Qpn, header: &Header) {
+        if self.qps.get(qpn).is_some_and(|qp| qp.core.should_reply_before(header)) {
+            self.serve_qp(qpn);
+        }
     }
 
     /// `port` is the one that the datagram came in by, if that matters.
@@ -208,6 +229,10 @@ impl State {
         }
         if qp.published.is_outdated(&qp.core) {
             self.paths.publish(qp);
+            if qp.core.state() == QpState::Error {
+                // Its requests are flushed, so the program may reuse the buffers that it had lent.
+                self.paths.links.revoke(Withdrawn::Offer);
+            }
         }
         if let Some(failure) = qp.core.take_failure() {
             crate::causes::explain(qp, &failure, &mut self.paths);

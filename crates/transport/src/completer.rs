@@ -55,12 +55,12 @@ impl QueuePair {
         }
         let mtu = self.attributes.path_mtu;
         let entry = &self.requester.queue[0];
-        let original = header.operand.to_ne_bytes();
+        let (payload, original) = (arrival.payload.carried(), header.operand.to_ne_bytes());
         let index = header.psn.since(entry.first_psn) as u32;
         let (bytes, length) = match (&entry.request.action, header.operation) {
-            (Action::Read(_), Operation::ReadResponse) => (arrival.payload, entry.length),
+            (Action::Read(_), Operation::ReadResponse) => (payload, entry.length),
             (Action::AtomicWrite(_) | Action::Flush { .. }, Operation::ReadResponse) => {
-                (arrival.payload, 0)
+                (payload, 0)
             }
             (Action::CompareSwap { .. } | Action::FetchAdd { .. }, Operation::AtomicResponse) => {
                 (&original[..], 8)

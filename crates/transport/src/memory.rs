@@ -86,6 +86,11 @@ impl SgeList {
         }
     }
 
+    #[inline(always)]
+    pub fn only_key(&self) -> Option<Key> {
+        self.several.is_empty().then_some(Key(self.only.key))
+    }
+
     /// Finds a range, given as offset and length, that lies within the buffers.
     #[inline(always)]
     pub fn resolve(
@@ -272,6 +277,7 @@ fn prepare(
     if let (true, Some(cpu)) = (writes, region.cpu) {
         device.steer_to(cpu);
     }
+    device.note_traffic(key, span);
     Ok(())
 }
 

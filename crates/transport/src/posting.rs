@@ -6,8 +6,8 @@ use crate::{
     Access, Action, Denial, Device, Error, Pd, QpKind, QpState, QueuePair, SendFlags, SendRequest,
     Sge, Span, Target, limits,
 };
-use wire::Psn;
 use wire::packet::{Extra, Operation};
+use wire::{Key, Psn};
 
 /// A posted request that has not completed.
 #[derive(Debug)]
@@ -53,6 +53,12 @@ impl Entry {
     /// The packet at which the part of a read that holds packet `index` ends.
     pub fn end_of_part(&self, index: u32) -> u32 {
         (index - index % self.read_burst).saturating_add(self.read_burst).min(self.packets)
+    }
+
+    /// The key of its data, if that lies in one buffer of the program's.
+    #[inline(always)]
+    pub fn only_key(&self) -> Option<Key> {
+        self.sges.only_key().filter(|_| !self.is_inline)
     }
 
     /// Finds a range, given as offset and length, of the request's local bytes.

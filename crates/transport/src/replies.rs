@@ -138,6 +138,7 @@ impl QueuePair {
     #[inline(always)]
     fn response<'a>(&self, header: &'a Header, payload: &'a [Span]) -> Packet<'a> {
         let length = payload.first().map_or(0, |span| span.length);
-        Packet { header, mtu: self.attributes.path_mtu, payload, length, datagram: None }
+        let mtu = self.attributes.path_mtu;
+        Packet { header, mtu, payload, length, datagram: None, lent_under: None }
     }
 }

@@ -127,12 +127,15 @@ impl QueuePair {
         if awaits_response && reads >= self.attributes.initiator_depth() {
             return Step::Wait;
         }
-        if is_new
-            && cursor == 0
-            && operation != Operation::Send
-            && self.try_shortcut(device, carrier)
+        if is_new && cursor == 0 && operation != Operation::Send {
+            if self.try_shortcut(device, carrier) {
+                return Step::Done;
+            }
+        } else if is_new
+            && let (Operation::Read, Action::Read(remote)) = (operation, entry.request.action)
+            && carrier.is_shortcut_worth_a_wait(remote, entry.length)
         {
-            return Step::Done;
+            return Step::Wait;
         }
         let reliable = self.config.kind.service().is_reliable();
         let window = if reliable { carrier.window() } else { u32::MAX };
@@ -144,11 +147,18 @@ impl QueuePair {
             (entry.first_psn, entry.read_burst) = (next, carrier.read_burst(mtu));
         }
         let index = if is_new { 0 } else { next.since(entry.first_psn) as u32 };
-        let end = match operation {
-            Operation::Read => entry.end_of_part(index),
-            _ => entry.packets.min(index + carrier.burst(mtu).min(window)),
-        };
         let offset = index * mtu.bytes();
+        let (mut end, mut lent_under) = (index + carrier.burst(mtu).min(window), None);
+        if operation == Operation::Read {
+            end = entry.end_of_part(index);
+        } else if end >= entry.packets {
+            end = entry.packets;
+        } else if reliable
+            && let Some(key) = entry.only_key()
+            && let Some(burst) = carrier.loan_burst(key, entry.length - offset, mtu)
+        {
+            (end, lent_under) = (entry.packets.min(index + burst.min(window)), Some(key));
+        }
         let length = entry.length.min(end * mtu.bytes()) - offset;
         let mut payload = Spans::new();
         let (fetches, rights) = (operation.fetches(), (self.config.pd, Access::empty()));
@@ -165,7 +175,8 @@ impl QueuePair {
             _ => None,
         };
         let length = if fetches { 0 } else { length };
-        if !carrier.send(&Packet { header: &header, mtu, payload: &payload, length, datagram }) {
+        let (header, payload) = (&header, &payload[..]);
+        if !carrier.send(&Packet { header, mtu, payload, length, datagram, lent_under }) {
             return Step::NoRoom;
         }
 

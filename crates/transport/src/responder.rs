@@ -26,7 +26,7 @@ pub(crate) struct Responder {
     /// The current message fills the oldest receive in the queue pair's own queue. One from a shared
     /// queue is moved there first.
     claim: Option<Claim>,
-    /// A NAK has gone out, so later packets are dropped in silence until the expected one comes.
+    /// The peer has been asked to go back, so later packets are dropped in silence until the expected one comes.
     silenced: bool,
     /// The latest atomics' results, for duplicates.
     results: VecDeque<(Psn, u64)>,
@@ -43,6 +43,15 @@ struct Scope {
     /// The shared queue that its receive comes from, and the domain of that queue's buffers.
     shared: Option<(Srq, Pd)>,
     cq: Cq,
+}
+
+/// What has become of a request that broke no rule.
+enum Taken {
+    /// It was executed, and took this many.
+    Psns(u32),
+    NoReceive,
+    /// It was lent, and could not be fetched.
+    NoData,
 }
 
 /// Why a request is not executed.
@@ -92,7 +101,7 @@ impl Arrival<'_> {
     /// Whether its packets are as long as a receiver with this path MTU demands.
     #[inline(always)]
     pub(crate) fn suits(&self, mtu: Mtu) -> bool {
-        let length = self.payload.len() as u32;
+        let length = self.payload.length();
         match self.mtu {
             Some(theirs) if length > theirs.bytes() => theirs == mtu,
             _ if self.header.last => length <= mtu.bytes(),
@@ -104,7 +113,7 @@ impl Arrival<'_> {
     #[inline(always)]
     fn packets(&self) -> u32 {
         match self.mtu {
-            Some(mtu) => mtu.packets(self.payload.len() as u32),
+            Some(mtu) => mtu.packets(self.payload.length()),
             None => 1,
         }
     }
@@ -144,14 +153,15 @@ impl QueuePair {
             arrival.aside(|arrival| self.check_form(arrival, due))?;
         }
         let scope = self.scope(header, device)?;
-        let packets = match header.operation {
+        let taken = match header.operation {
             Operation::Send => self.take_send(arrival, scope, device)?,
             Operation::Write => self.take_write(arrival, scope, device)?,
-            _ => Some(arrival.aside(|arrival| self.take_fetch(arrival, scope.pd, device))?),
+            _ => Taken::Psns(arrival.aside(|arrival| self.take_fetch(arrival, scope.pd, device))?),
         };
-        match packets {
-            Some(packets) => self.accept(header, packets),
-            None => self.lack_receive(scope.shared.map(|(srq, _)| srq), device),
+        match taken {
+            Taken::Psns(packets) => self.accept(header, packets),
+            Taken::NoReceive => self.lack_receive(scope.shared.map(|(srq, _)| srq), device),
+            Taken::NoData => self.responder.silenced = true,
         }
         Ok(())
     }
@@ -161,10 +171,7 @@ impl QueuePair {
     fn check_form(&mut self, arrival: &Arrival<'_>, due: Option<Operation>) -> Outcome {
         let (header, mtu) = (arrival.header, self.attributes.path_mtu);
         if !arrival.suits(mtu) {
-            let length = arrival
-                .payload
-                .len()
-                .min(arrival.mtu.map_or(usize::MAX, |mtu| mtu.bytes() as usize));
+            let length = arrival.payload.length().min(arrival.mtu.map_or(u32::MAX, Mtu::bytes));
             let cause = format!(
                 "the peer sent a packet of {length} bytes, but this QP's path MTU is {}; both ends must set the same",
                 mtu.bytes()
@@ -222,7 +229,7 @@ impl QueuePair {
         {
             // Only the start of this long packet has been seen before.
             let header = &Header { first: false, psn: self.responder.expected, ..*header };
-            let payload = &arrival.payload[behind as usize * mtu.bytes() as usize..];
+            let payload = arrival.payload.without_first(behind as u32 * mtu.bytes());
             return self.execute(&Arrival { header, payload, ..*arrival }, device);
         } else {
             device.count(Counter::Duplicate);

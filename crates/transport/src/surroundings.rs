@@ -1,7 +1,7 @@
 //! What a queue pair asks of the world around it.
 
 use crate::{
-    Access, Bind, Completion, Datagram, Origin, Pd, QueuePair, ReceiveQueue, Region, Span,
+    Access, Bind, Completion, Datagram, Origin, Payload, Pd, QueuePair, ReceiveQueue, Region, Span,
 };
 use wire::packet::{Header, RemoteAddress};
 use wire::{Counter, Key, Mtu, Psn, Qpn, grh};
@@ -48,6 +48,8 @@ pub trait Device {
     fn region(&self, key: Key) -> Option<Region>;
     /// Whether the program still has the memory mapped, so that touching it cannot fault.
     fn is_accessible(&mut self, span: Span, write: bool) -> bool;
+    /// Data is about to move into or out of this part of a region.
+    fn note_traffic(&mut self, key: Key, span: Span);
     /// Data is about to be placed in a region whose DMA handle names this CPU.
     fn steer_to(&mut self, cpu: u16);
     /// Scatters `bytes` over `spans`, which are as long in all. The last byte lands last.
@@ -79,13 +81,14 @@ pub struct Packet<'a> {
     pub payload: &'a [Span],
     pub length: u32,
     pub datagram: Option<&'a Datagram>,
+    /// The key of the payload's one span, if the carrier has offered to lend it.
+    pub lent_under: Option<Key>,
 }
 
 /// A packet that has arrived, without its padding.
-#[derive(Debug)]
 pub struct Arrival<'a> {
     pub header: &'a Header,
-    pub payload: &'a [u8],
+    pub payload: Payload<'a>,
     /// The sender's MTU, if the payload stands for several packets.
     pub mtu: Option<Mtu>,
     /// Only datagrams need this and the GRH.
@@ -122,6 +125,12 @@ pub trait Carrier {
     /// The most payload that one packet may carry, in MTUs.
     fn burst(&self, mtu: Mtu) -> u32;
 
+    /// Takes the place of [`burst`](Self::burst) if the carrier would leave these bytes of a
+    /// reliable message where they are, for the peer to fetch.
+    fn loan_burst(&self, _key: Key, _length: u32, _mtu: Mtu) -> Option<u32> {
+        None
+    }
+
     /// The most that one read request may ask for, in MTUs. A longer read is split.
     fn read_burst(&self, _mtu: Mtu) -> u32 {
         u32::MAX
@@ -137,6 +146,11 @@ pub trait Carrier {
 
     /// Takes the packet, unless there is no room for it. A packet that is taken may yet be lost.
     fn send(&mut self, packet: &Packet<'_>) -> bool;
+
+    /// Whether a read gains by waiting for earlier requests, so that it can take a shortcut.
+    fn is_shortcut_worth_a_wait(&self, _remote: RemoteAddress, _length: u32) -> bool {
+        false
+    }
 
     /// Executes the request, unless anything at all speaks against it.
     fn take_shortcut(&mut self, _shortcut: &Shortcut<'_>) -> bool {

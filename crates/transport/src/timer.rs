@@ -121,6 +121,11 @@ impl QueuePair {
         }
     }
 
+    /// The peer could not fetch a lent packet: it is sent again, and that is not counted.
+    pub fn send_again(&mut self) {
+        self.requester.rewind();
+    }
+
     pub(crate) fn await_receiver(&mut self, delay: RnrDelay, device: &mut impl Device) {
         let (timer, allowed) = (&mut self.requester.timer, self.attributes.rnr_retry);
         if timer.awaits_receiver() {

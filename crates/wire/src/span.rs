@@ -7,3 +7,10 @@ pub struct Span {
     pub address: u64,
     pub length: u32,
 }
+
+impl Span {
+    /// The bytes at these offsets. The span must not be in the null region.
+    pub fn part(self, offsets: std::ops::Range<u32>) -> Self {
+        Self { address: self.address + u64::from(offsets.start), length: offsets.len() as u32 }
+    }
+}

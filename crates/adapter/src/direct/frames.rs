@@ -1,6 +1,7 @@
-//! What the rings carry: packets, with the headers of the wire, and two kinds of hint.
+//! What the rings carry: packets, with the headers of the wire, and a few kinds of hint.
 
 use super::links::Link;
+use super::loans::Loan;
 use crate::routes::Known;
 use host::protocol::{LinkKind, Reach};
 use host::shared::ring::{Frame, Label, SLOT_BYTES};
@@ -14,6 +15,8 @@ const CONNECTED: u8 = 0;
 const DATAGRAM: u8 = 1;
 const READY: u8 = 2;
 const REGION_GONE: u8 = 3;
+const LOAN: u8 = 4;
+const REFUSAL: u8 = 5;
 
 /// What a datagram's link and network headers would tell its receiver.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -107,6 +110,14 @@ pub fn send_connected(link: &mut Link, packet: &Packet<'_>, tag: u32) -> bool {
     announce(link, pushed, !is_verdict)
 }
 
+#[inline(never)]
+pub fn send_loan(link: &mut Link, (header, mtu): (Header, Mtu), loan: Loan, tag: u32) -> bool {
+    let body = (size_of::<Loan>() as u32, |body: &mut [u8]| body.copy_from_slice(loan.as_bytes()));
+    let label = Label { tag, kind: LOAN, detail: mtu.code() };
+    let pushed = link.outbox.push(label, false, emit(&header), body);
+    announce(link, pushed, true)
+}
+
 pub fn send_datagram(link: &mut Link, packet: &Packet<'_>, envelope: &Envelope) -> bool {
     let (memory, label) = (link.home.memory, Label { kind: DATAGRAM, ..Label::default() });
     let fill = |body: &mut [u8]| {
@@ -133,29 +144,49 @@ pub fn send_region_gone(link: &mut Link) -> bool {
     send_hint(link, Label { kind: REGION_GONE, ..Label::default() })
 }
 
+/// Tells the peer's queue pair that its loan could not be fetched.
+pub fn send_refusal(link: &mut Link, peer: Qpn, for_good: bool) -> bool {
+    send_hint(link, Label { tag: peer.get(), kind: REFUSAL, detail: for_good.into() })
+}
+
 fn send_hint(link: &mut Link, label: Label) -> bool {
     let pushed = link.outbox.push(label, true, |_| 0, (0, |_: &mut [u8]| ()));
     announce(link, pushed, true)
 }
 
+/// The opcode of a connected queue pair's packet that carries its data.
+#[inline(always)]
+pub fn opcode(frame: &Frame<'_>) -> Option<u8> {
+    frame.head.first().copied().filter(|_| frame.label.kind == CONNECTED)
+}
+
+#[inline(always)]
+pub fn is_loan(frame: &Frame<'_>) -> bool {
+    frame.label.kind == LOAN
+}
+
+/// What any other frame holds.
 pub enum Content<'a> {
-    /// A connected queue pair's packet, with this opcode.
-    Connected(u8),
-    Datagram(&'a Envelope, &'a [u8]),
+    Loan(Header, Loan),
+    Datagram(Header, &'a Envelope, &'a [u8]),
     Ready(Qpn),
     RegionGone,
+    Refusal { lender: Qpn, for_good: bool },
 }
 
 #[inline(always)]
 pub fn content<'a>(frame: &Frame<'a>) -> Option<Content<'a>> {
-    let Label { tag, kind, .. } = frame.label;
+    let Label { tag, kind, detail } = frame.label;
+    let header = || Some(Header::parse(frame.head).ok()?.0);
     match kind {
-        CONNECTED => frame.head.first().copied().map(Content::Connected),
-        DATAGRAM => Envelope::ref_from_prefix(frame.body)
-            .ok()
-            .map(|(envelope, rest)| Content::Datagram(envelope, rest)),
+        LOAN => Some(Content::Loan(header()?, Loan::read_from_bytes(frame.body).ok()?)),
+        DATAGRAM => {
+            let (envelope, payload) = Envelope::ref_from_prefix(frame.body).ok()?;
+            Some(Content::Datagram(header()?, envelope, payload))
+        }
         READY => Some(Content::Ready(Qpn::new(tag))),
         REGION_GONE => Some(Content::RegionGone),
+        REFUSAL => Some(Content::Refusal { lender: Qpn::new(tag), for_good: detail != 0 }),
         _ => None,
     }
 }

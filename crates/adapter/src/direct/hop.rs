@@ -2,13 +2,15 @@
 
 use super::frames;
 use super::links::{Link, LinkId};
+use super::summary::Life;
 use crate::carrier::{meter_returned, meter_sent};
 use crate::paths::Paths;
 use crate::queue_pairs::Qp;
 use host::shared::Meter;
 use host::shared::ring::LONGEST_BODY;
 use transport::{Access, Carrier, Packet, Shortcut};
-use wire::{Lid, Mtu};
+use wire::packet::RemoteAddress;
+use wire::{Key, Lid, Mtu};
 
 #[derive(Clone, Copy)]
 pub struct Hop {
@@ -17,6 +19,7 @@ pub struct Hop {
     pub link: LinkId,
     /// The peer QP's place on its owner's board.
     pub peer_index: u32,
+    pub life: Life,
     pub outbound_tag: u32,
     pub inbound_tag: u32,
     pub peer_lid: Lid,
@@ -40,6 +43,7 @@ impl Paths {
             generation: self.links.generation(),
             link,
             peer_index,
+            life: qp.published.life(),
             outbound_tag: known.outbound_tag,
             inbound_tag: known.inbound_tag,
             peer_lid: known.route.dlid,
@@ -61,12 +65,29 @@ impl Carrier for HopCarrier<'_> {
     }
 
     #[inline(always)]
+    fn loan_burst(&self, key: Key, length: u32, mtu: Mtu) -> Option<u32> {
+        self.link.loan_burst(key, length, mtu)
+    }
+
+    #[inline(always)]
     fn send(&mut self, packet: &Packet<'_>) -> bool {
-        let taken = frames::send_connected(self.link, packet, self.hop.outbound_tag);
+        let tag = self.hop.outbound_tag;
+        let taken = match packet.lent_under {
+            None => frames::send_connected(self.link, packet, tag),
+            Some(key) => {
+                let loan = self.link.loan_of(packet.payload[0], key, self.hop);
+                frames::send_loan(self.link, (*packet.header, packet.mtu), loan, tag)
+            }
+        };
         if taken {
             meter_sent(self.hop.meter, packet.mtu, packet.length);
         }
         taken
+    }
+
+    #[inline]
+    fn is_shortcut_worth_a_wait(&self, remote: RemoteAddress, length: u32) -> bool {
+        self.link.outruns_the_ring(remote.key, length)
     }
 
     #[inline]

@@ -7,7 +7,7 @@ use crate::device::State;
 use host::protocol::MemberId;
 use host::shared::ring::Frame;
 use std::time::Duration;
-use transport::{Arrival, Origin, Receives};
+use transport::{Arrival, Origin, Payload, Receives};
 use wire::packet::opcode::{RC_ACKNOWLEDGE, RC_SEND_ONLY, RC_WRITE_ONLY};
 use wire::packet::{Header, Operation, Service};
 use wire::{Counter, Qpn};
@@ -25,10 +25,15 @@ impl State {
     pub fn serve_links(&mut self, look: Look) -> bool {
         let mut moved = false;
         for link in (0..self.paths.links.len()).map(LinkId) {
-            let Link { inbox: Some(inbox), pace, blocked, .. } = &mut self.paths.links[link] else {
+            let Link { inbox: Some(inbox), pace, blocked, theirs, .. } =
+                &mut self.paths.links[link]
+            else {
                 continue;
             };
             let (quota, has_blocked) = (pace.quota(inbox, look), !blocked.is_empty());
+            if quota == 0 && theirs.joint.open().is_some() {
+                moved |= self.paths.links[link].help(&mut self.resources);
+            }
             if quota > 0 {
                 moved |= self.take_frames(link, quota);
             }
@@ -51,12 +56,16 @@ impl State {
             if !self.take_frame(link, &frame) {
                 break;
             }
-            let long = frame.body.len() >= LONG_FRAME;
+            let (long, lent) = (frame.body.len() >= LONG_FRAME, frames::is_loan(&frame));
             inbox.pass(frame.finish());
             taken += 1;
-            if long {
+            if long || lent {
                 sender_waits |= inbox.release();
                 self.paths.links[link].pace.end_run();
+                if lent {
+                    // It was a whole batch's worth.
+                    break;
+                }
             }
         }
         self.finish_batch();
@@ -73,10 +82,10 @@ impl State {
     #[inline(always)]
     fn take_frame(&mut self, link: LinkId, frame: &Frame<'_>) -> bool {
         // The usual opcodes each get code of their own, in which little is left to decide.
-        match frame.head.first() {
-            Some(&RC_SEND_ONLY) => self.take_connected(RC_SEND_ONLY, link, frame),
-            Some(&RC_ACKNOWLEDGE) => self.take_connected(RC_ACKNOWLEDGE, link, frame),
-            Some(&RC_WRITE_ONLY) => self.take_connected(RC_WRITE_ONLY, link, frame),
+        match frames::opcode(frame) {
+            Some(RC_SEND_ONLY) => self.take_connected(RC_SEND_ONLY, link, frame),
+            Some(RC_ACKNOWLEDGE) => self.take_connected(RC_ACKNOWLEDGE, link, frame),
+            Some(RC_WRITE_ONLY) => self.take_connected(RC_WRITE_ONLY, link, frame),
             _ => self.take_other_frame(link, &{ *frame }),
         }
     }
@@ -92,22 +101,23 @@ impl State {
             return false;
         }
         let (tag, mtu) = frames::connection(frame);
-        let origin = Origin::default();
-        self.deliver_tagged(
-            &mut Arrival { header, payload: frame.body, mtu, origin, grh: None },
-            tag,
-        );
+        let (payload, origin) = (Payload::Carried(frame.body), Origin::default());
+        self.deliver_tagged(&mut Arrival { header, payload, mtu, origin, grh: None }, tag);
         true
     }
 
     #[inline(never)]
     fn take_other_frame(&mut self, link: LinkId, frame: &Frame<'_>) -> bool {
+        if let Some(opcode) = frames::opcode(frame) {
+            return self.take_connected(opcode, link, frame);
+        }
         match frames::content(frame) {
-            Some(Content::Connected(opcode)) => return self.take_connected(opcode, link, frame),
-            Some(Content::Datagram(envelope, payload))
-                if let Ok((ref header, _)) = Header::parse(frame.head) =>
-            {
-                return self.take_datagram(link, header, envelope, payload);
+            Some(Content::Loan(header, loan)) => self.take_loan(link, frame, &header, &loan),
+            Some(Content::Datagram(header, envelope, payload)) => {
+                return self.take_datagram(link, &header, envelope, Payload::Carried(payload));
+            }
+            Some(Content::Refusal { lender, for_good }) => {
+                self.take_refusal(link, lender, for_good)
             }
             Some(Content::Ready(qpn)) => {
                 if let Some(qp) = self.qps.get(qpn) {
@@ -116,7 +126,7 @@ impl State {
                 }
             }
             Some(Content::RegionGone) => self.paths.links[link].forget_stale_views(),
-            _ => self.home.count(Counter::Malformed),
+            None => self.home.count(Counter::Malformed),
         }
         true
     }
@@ -126,11 +136,11 @@ impl State {
         link: LinkId,
         header: &Header,
         envelope: &Envelope,
-        payload: &[u8],
+        payload: Payload<'_>,
     ) -> bool {
-        let lid_mask_count =
-            self.paths.routes.device.ports.get(usize::from(envelope.port).wrapping_sub(1));
-        let origin = envelope.origin(lid_mask_count.map_or(0, |port| port.lid_mask_count));
+        // Multicast names no port.
+        let port = (envelope.port != 0).then(|| self.paths.routes.port(envelope.port).ok());
+        let origin = envelope.origin(port.flatten().map_or(0, |port| port.lid_mask_count));
         let arrival = Arrival { header, payload, mtu: None, origin, grh: envelope.grh() };
         if header.destination == Qpn::MULTICAST {
             let attached = self.attached_to(envelope.group());
@@ -192,10 +202,7 @@ impl State {
     fn resume_senders(&mut self, link: LinkId) -> bool {
         let before = self.paths.links[link].outbox.pushed();
         while let Some(qpn) = self.paths.links[link].blocked.pop_front() {
-            if let Some(qp) = self.qps.get(qpn) {
-                qp.blocked = false;
-            }
-            self.serve_qp(qpn);
+            self.unblock(qpn);
             if self.paths.links[link].blocked.back() == Some(&qpn) {
                 break;
             }
@@ -203,15 +210,19 @@ impl State {
         self.paths.links[link].outbox.pushed() != before
     }
 
+    fn unblock(&mut self, qpn: Qpn) {
+        if let Some(qp) = self.qps.get(qpn) {
+            qp.blocked = false;
+        }
+        self.serve_qp(qpn);
+    }
+
     /// A peer has gone. What it sent before still counts.
     pub fn drop_link(&mut self, peer: MemberId) {
         let Some(link) = self.paths.links.position(peer) else { return };
         while self.take_frames(link, u32::MAX) {}
         for qpn in self.paths.links.remove(link).blocked {
-            if let Some(qp) = self.qps.get(qpn) {
-                qp.blocked = false;
-            }
-            self.serve_qp(qpn);
+            self.unblock(qpn);
         }
     }
 }

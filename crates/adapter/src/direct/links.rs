@@ -5,15 +5,17 @@ use super::shortcut::Shortcuts;
 use crate::daemon::Daemon;
 use crate::home::Home;
 use crate::queue_pairs::index_of;
-use crate::resources::keys::Scatter;
+use crate::resources::keys;
 use host::doorbell::Doorbell;
+use host::memory::PeerMemory;
 use host::protocol::{LinkOffer, MemberId, NodeId, QpBlock};
-use host::shared::{Board, Inbox, LinkEnd, Outbox, Segment, Withdrawn};
+use host::shared::{Board, Copying, Inbox, LinkEnd, Outbox, Part, Segment, Withdrawn};
 use rustix::fd::OwnedFd;
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 use std::time::Duration;
-use wire::Qpn;
+use wire::{Key, Qpn};
 
 /// A polling peer takes a frame well within this. After it, the peer's engine thread is woken.
 const NUDGE_AFTER: Duration = Duration::from_micros(20);
@@ -29,7 +31,13 @@ pub struct Link {
     pub outbox: Outbox,
     /// Absent only while its frames are being delivered.
     pub inbox: Option<Box<Inbox>>,
+    pub ours: Part<Copying>,
+    pub theirs: Part<Copying>,
     pub board: Segment<Board>,
+    /// Whether system calls reach the peer's memory, once that has been tried.
+    pub reached: Cell<Option<Option<PeerMemory>>>,
+    /// Until the peer has failed to fetch one.
+    pub takes_loans: bool,
     doorbell: Doorbell,
     /// Queue pairs that wait for room in the outbox, longest first.
     pub blocked: VecDeque<Qpn>,
@@ -56,9 +64,8 @@ impl Link {
         self.board.identity.thread().is_some()
     }
 
-    /// The peer's secret for finding its keys. It is set before the peer can have a QP.
-    pub fn scatter(&self) -> Scatter {
-        Scatter::of(&self.board)
+    pub fn key_is_current(&self, key: Key, stamp: u64) -> bool {
+        keys::on(&self.board, key).is_some_and(|found| found.stamp == stamp)
     }
 
     /// Whether the peer has taken the first `frames` frames.
@@ -172,14 +179,19 @@ impl Links {
             return self.put_off(offer.peer);
         };
         self.unanswered.retain(|&peer| peer != offer.peer);
-        let LinkEnd { outbox, inbox } = LinkEnd::map(segment, self.home.member, offer.peer).ok()?;
+        let LinkEnd { outbox, inbox, ours, theirs } =
+            LinkEnd::map(segment, self.home.member, offer.peer).ok()?;
         self.links.push(Link {
             home: self.home,
             peer: offer.peer,
             node: offer.node,
             outbox,
             inbox: Some(Box::new(inbox)),
+            ours,
+            theirs,
             board: Segment::map(board).ok()?,
+            reached: Cell::new(None),
+            takes_loans: true,
             doorbell: doorbell.into(),
             blocked: VecDeque::new(),
             held_since: None,
@@ -204,9 +216,7 @@ impl Links {
     /// Returns once no peer can still be copying under a key or QP summary that has been withdrawn.
     pub fn revoke(&self, withdrawn: Withdrawn) {
         for link in &self.links {
-            if let Some(inbox) = &link.inbox {
-                inbox.lease().revoke(withdrawn, || link.is_alive());
-            }
+            link.theirs.lease.revoke(withdrawn, || link.is_alive());
         }
     }
 }

@@ -3,15 +3,15 @@
 //! The initiator runs the responder's check on what the peer has published. If anything is amiss
 //! it declines, and the request goes down the ring for the owner to raise the error.
 
+use super::copier::WORTH_A_WAKE_UP;
 use super::hop::Hop;
 use super::links::Link;
 use super::summary::Seen;
 use super::turns::Turns;
 use super::views::Views;
-
 use crate::resources::execute_atomic;
 use crate::resources::keys;
-use host::memory::{Direction, PeerMemory};
+use host::memory::Direction;
 use host::shared::Attention;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -21,15 +21,11 @@ use transport::{Access, RegionKind, Shortcut, Span};
 const STREAM_GAP: Duration = Duration::from_nanos(700);
 /// A program that waits for each completion gains nothing from the ring.
 const STREAM_DEPTH: u32 = 3;
-/// The peer wakes up in less time than the ring saves on this many bytes.
-const WORTH_A_WAKE_UP: u32 = 512 << 10;
 /// The weight of recent requests at which a stream is better off in the ring.
 const STREAM_WEIGHT: u32 = 16;
 
 #[derive(Default)]
 pub struct Shortcuts {
-    /// Whether system calls reach the peer's memory, once that has been tried.
-    memory: Option<Option<PeerMemory>>,
     views: Views,
     stream: Stream,
     turns: Turns,
@@ -38,7 +34,7 @@ pub struct Shortcuts {
 /// Tells a stream of requests from single ones.
 ///
 /// A system call is the quickest way for one request, but two cores that copy through the ring
-/// move many more.
+/// move many more, unless the requests are long and the memory is on huge pages.
 #[derive(Default)]
 struct Stream {
     weight: u32,
@@ -79,7 +75,7 @@ impl Link {
             // A responder with fewer read slots than its peer uses must get to say so.
             && (shortcut.needed == Access::REMOTE_WRITE || attributes.initiator_depth() <= peer.responder_depth);
         let key = shortcut.remote.key;
-        let found = keys::find(&self.board, self.scatter(), key);
+        let found = keys::on(&self.board, key);
         let (true, Some(found), Some(thread)) = (agreed, found, self.board.identity.thread())
         else {
             return false;
@@ -92,8 +88,8 @@ impl Link {
             return false;
         };
 
-        let (home, lease) = (self.home, self.outbox.lease());
-        let still_granted = || found.record.stamp() == found.stamp && seen.is_current();
+        let (home, lease) = (self.home, &self.ours.lease);
+        let still_granted = || found.is_current() && seen.is_current();
         let mappable = found.shared && self.board.identity.shares_ids_with(&home.board.identity);
         if mappable && !lease.maps_regions.load(Relaxed) {
             lease.maps_regions.store(true, Relaxed);
@@ -103,18 +99,15 @@ impl Link {
         {
             let _held = lease.take_for_mapped(key, owner.1);
             still_granted() && copy_mapped(home, shortcut, view.translate(target.address))
-        } else if shortcut.atomic.is_some() {
+        } else if shortcut.atomic.is_some() || self.peer_memory().is_none() {
             false
         } else {
-            let reach = || PeerMemory::reach(&self.board.identity, &home.board.identity);
-            let Some(memory) = *self.shortcuts.memory.get_or_insert_with(reach) else {
-                return false;
-            };
             // In a stream over many queue pairs, each has only one request in flight.
             let goes_on =
                 self.shortcuts.stream.weight >= STREAM_WEIGHT && self.outbox.may_have_backlog();
             let may_stream = (shortcut.unpolled >= STREAM_DEPTH || goes_on)
                 && !mappable
+                && !self.outruns_the_ring(key, shortcut.length)
                 && self.peer != home.member;
             if may_stream && self.shortcuts.stream.note(shortcut, self.outbox.pushed()) {
                 if shortcut.length >= WORTH_A_WAKE_UP || self.board.attention() != Attention::Asleep
@@ -125,13 +118,7 @@ impl Link {
             }
             let writes = shortcut.needed == Access::REMOTE_WRITE;
             let direction = if writes { Direction::ToPeer } else { Direction::FromPeer };
-            let caller = (lease, host::thread::own_id(home.member.0));
-            let copied = memory.copy(
-                home.memory,
-                (direction, shortcut.local, target),
-                caller,
-                still_granted,
-            );
+            let copied = self.copy((direction, shortcut.local, target), key, still_granted);
             if may_stream {
                 self.shortcuts.stream.last.0 = host::thread::now();
             }
@@ -139,11 +126,8 @@ impl Link {
         };
         if done {
             seen.advance_to(shortcut.psns.1);
-            if shortcut.needed == Access::REMOTE_WRITE
-                && self.peer != home.member
-                && let Some(inbox) = &self.inbox
-            {
-                self.shortcuts.turns.offer(self.outbox.lease(), inbox.lease());
+            if shortcut.needed == Access::REMOTE_WRITE && self.peer != home.member {
+                self.shortcuts.turns.offer(&self.ours.lease, &self.theirs.lease);
             }
         }
         done
@@ -151,10 +135,9 @@ impl Link {
 
     /// Lets go of the memory of regions that the peer has deregistered.
     pub fn forget_stale_views(&mut self) {
-        let (board, scatter) = (&self.board, self.scatter());
-        self.shortcuts.views.retain(|key, stamp| {
-            keys::find(board, scatter, key).is_some_and(|found| found.stamp == stamp)
-        });
+        let mut views = std::mem::take(&mut self.shortcuts.views);
+        views.retain(|key, stamp| self.key_is_current(key, stamp));
+        self.shortcuts.views = views;
     }
 }
 

@@ -1,9 +1,10 @@
 //! What a member shows of each connected queue pair, so that its peer can check a request.
 
 use host::shared::{Board, Record};
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use transport::{Access, Pd, QpKind, QpState, QueuePair};
 use wire::{Mtu, PKey, Psn, Qpn};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Summary {
@@ -128,21 +129,38 @@ fn with_psn(cursor: u64, psn: Psn) -> u64 {
     cursor >> 32 << 32 | u64::from(psn.get())
 }
 
+/// A queue pair's time from RTR until it fails or is reset.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Life {
+    index: u32,
+    count: u32,
+}
+
+impl Life {
+    /// `board` is that of the queue pair's owner.
+    pub fn goes_on(self, board: &Board) -> bool {
+        let record = board.qps.get(self.index as usize);
+        record.is_some_and(|record| (record.cursor.load(SeqCst) >> 32) as u32 == self.count)
+    }
+}
+
 /// The owner's side of a record.
 pub struct Published {
     record: &'static Record,
+    index: u32,
     /// What the record shows of the things that packets can change.
     shown: (QpState, bool),
 }
 
 impl Published {
     pub fn new(board: &'static Board, index: u32) -> Self {
-        Self { record: &board.qps[index as usize], shown: (QpState::Reset, false) }
+        Self { record: &board.qps[index as usize], index, shown: (QpState::Reset, false) }
     }
 
     pub fn show(&mut self, qp: &QueuePair, inbound_tag: u32) {
         static STAMPS: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(1);
-        if !self.shown.0.receives() {
+        if !self.shown.0.receives() || !qp.state().receives() {
             let lives = (self.record.cursor.load(Relaxed) >> 32).wrapping_add(1);
             self.record.cursor.store(with_psn(lives << 32, qp.expected_psn()), Release);
         }
@@ -153,6 +171,10 @@ impl Published {
     #[inline(always)]
     pub fn is_outdated(&self, qp: &QueuePair) -> bool {
         self.shown != (qp.state(), qp.is_established())
+    }
+
+    pub fn life(&self) -> Life {
+        Life { index: self.index, count: (self.record.cursor.load(Relaxed) >> 32) as u32 }
     }
 
     pub fn withdraw(&self) {

@@ -9,7 +9,7 @@ pub use calls::check_call;
 use crate::device::State;
 use host::faults::{Fault, Orders, Spec};
 use host::thread::now;
-use transport::{Arrival, Cq, Origin, QpState, Status};
+use transport::{Arrival, Cq, Origin, Payload, QpState, Status};
 use weather::{Fate, Odds, Weather};
 use wire::packet::Header;
 use wire::{Counter, Mtu, Qpn, grh};
@@ -131,7 +131,7 @@ impl State {
         let keep = || Kept {
             qpn,
             header: *arrival.header,
-            payload: arrival.payload.into(),
+            payload: arrival.payload.carried().into(),
             mtu: arrival.mtu,
             origin: arrival.origin,
             grh: arrival.grh.copied(),
@@ -171,6 +171,7 @@ impl State {
         while let Some(kept) = self.faults.as_mut().and_then(|faults| faults.weather.release(time))
         {
             let Kept { qpn, ref header, ref payload, mtu, origin, ref grh } = kept;
+            let payload = Payload::Carried(payload);
             self.accept(qpn, &Arrival { header, payload, mtu, origin, grh: grh.as_ref() });
             released = true;
         }

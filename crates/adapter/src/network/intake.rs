@@ -8,7 +8,7 @@ use host::protocol::PortState;
 use host::thread::now;
 use host::udp::Receiver;
 use std::time::Duration;
-use transport::{Arrival, Origin};
+use transport::{Arrival, Origin, Payload};
 use wire::packet::{Header, Service};
 use wire::roce::Envelope;
 use wire::{Counter, Qpn};
@@ -105,6 +105,7 @@ impl State {
 
     #[inline(always)]
     fn take_packet(&mut self, envelope: &Envelope, header: &Header, payload: &[u8], length: usize) {
+        let payload = Payload::Carried(payload);
         let mut arrival =
             Arrival { header, payload, mtu: None, origin: Origin::default(), grh: None };
         if self.paths.routes.device.ports[0].state != PortState::Active {

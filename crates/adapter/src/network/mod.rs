@@ -116,7 +116,14 @@ impl Network {
     /// Sends the owed ACK, if there is one, after all that is queued.
     fn pay_ack(&mut self) {
         if let Some((port, envelope, ref header)) = self.owed.take() {
-            let packet = Packet { header, mtu: Mtu::B256, payload: &[], length: 0, datagram: None };
+            let packet = Packet {
+                header,
+                mtu: Mtu::B256,
+                payload: &[],
+                length: 0,
+                datagram: None,
+                lent_under: None,
+            };
             self.send((&port, &envelope), &packet);
             self.flush();
             self.home.ledger.owed_ack.clear();

@@ -13,10 +13,10 @@ const NAME_MASK: u32 = 0xff_ffff;
 /// A secret permutation between a key's top 24 bits and its place in the table, so that the table
 /// stays dense while the keys are hard to guess.
 #[derive(Clone, Copy, Debug)]
-pub struct Scatter([u32; 3]);
+struct Scatter([u32; 3]);
 
 impl Scatter {
-    pub fn of(board: &Board) -> Self {
+    fn of(board: &Board) -> Self {
         Self(board.key_secret.0.each_ref().map(|word| word.load(Relaxed)))
     }
 
@@ -55,11 +55,33 @@ pub struct Found<'a> {
     pub shared: bool,
     /// Differs for each registration, even under the same key.
     pub stamp: u64,
-    pub record: &'a Record,
+    record: &'a Record,
+}
+
+impl Found<'_> {
+    /// Whether the parts of the region that are busy lie on huge pages.
+    pub fn is_huge(&self) -> bool {
+        self.record.cursor.load(Relaxed) == self.stamp
+    }
+
+    pub fn mark_huge(&self) {
+        self.record.cursor.store(self.stamp, Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn is_current(&self) -> bool {
+        self.record.stamp() == self.stamp
+    }
+}
+
+/// Looks in any member's table. Its secret is set before it can have a QP.
+#[inline(always)]
+pub fn on(board: &Board, key: Key) -> Option<Found<'_>> {
+    find(board, Scatter::of(board), key)
 }
 
 #[inline(always)]
-pub fn find(board: &Board, scatter: Scatter, key: Key) -> Option<Found<'_>> {
+fn find(board: &Board, scatter: Scatter, key: Key) -> Option<Found<'_>> {
     let record = board.keys.get(scatter.index(key) as usize)?;
     let (stamp, [owner, iova, length, address, traits]) =
         record.read().filter(|(stamp, _)| *stamp as u32 == key.0)?;

@@ -1,6 +1,7 @@
 //! What queue pairs use: domains, keys, completion queues, shared receive queues and memory.
 
 pub mod completion_queue;
+mod heat;
 pub mod keys;
 pub mod placement;
 pub mod shared_queue;
@@ -9,6 +10,7 @@ use crate::home::Home;
 use crate::verbs::queues::FileIdentity;
 use crate::{Cookie, Error, Event, Result};
 use completion_queue::{CompletionQueue, Pushed};
+use heat::Heat;
 use host::memory::SharedBuffers;
 use host::protocol::status::DmaHandleStatus;
 use keys::Keys;
@@ -83,6 +85,7 @@ pub struct Resources {
     pub dma_handles: Slab<DmaHandleStatus>,
     pub buffers: SharedBuffers,
     pub placement: Placement,
+    heat: Heat,
     pub news: Vec<News>,
 }
 
@@ -100,6 +103,7 @@ impl Resources {
             dma_handles: Slab::new(),
             buffers: SharedBuffers::default(),
             placement: Placement::new()?,
+            heat: Heat::default(),
             news: Vec::new(),
         })
     }
@@ -134,6 +138,13 @@ impl Resources {
         });
     }
 
+    #[inline(never)]
+    fn warm(&mut self, key: Key, span: Span) {
+        if let Some(found) = self.keys.find(key) {
+            self.heat.note(&found, span);
+        }
+    }
+
     #[cold]
     fn notify(&mut self, cq: Cq, cookie: Cookie, pushed: Pushed) {
         if pushed == Pushed::Notify {
@@ -154,6 +165,13 @@ impl Device for Resources {
     #[inline]
     fn is_accessible(&mut self, span: Span, write: bool) -> bool {
         self.placement.is_accessible(span, write)
+    }
+
+    #[inline(always)]
+    fn note_traffic(&mut self, key: Key, span: Span) {
+        if span.length >= heat::COUNTED_FROM {
+            self.warm(key, span);
+        }
     }
 
     fn steer_to(&mut self, cpu: u16) {

@@ -70,7 +70,6 @@ impl Drop for Sender<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         self.state.polling.idle = 0;
-
         self.state.serve_qp(self.qpn);
     }
 }

@@ -219,7 +219,7 @@ impl State {
         self.count_region(&old.region, -1);
         self.paths.links.revoke(Withdrawn::Key(key));
         for link in self.paths.links.iter_mut().filter(|_| old.shared) {
-            if link.inbox.as_ref().is_some_and(|inbox| inbox.lease().maps_regions.load(Relaxed)) {
+            if link.theirs.lease.maps_regions.load(Relaxed) {
                 // If the ring is full, the next such hint does this one's job too.
                 frames::send_region_gone(link);
             }

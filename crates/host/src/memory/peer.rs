@@ -3,7 +3,7 @@
 
 use crate::shared::{Identity, Lease};
 use rustix::process::{PTracer, set_ptracer};
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 use std::sync::atomic::Ordering::Relaxed;
 use wire::Span;
 
@@ -11,6 +11,13 @@ use wire::Span;
 pub enum Direction {
     ToPeer,
     FromPeer,
+}
+
+impl Direction {
+    /// The same copy, as the peer sees it.
+    pub fn reversed(self) -> Self {
+        if self == Self::ToPeer { Self::FromPeer } else { Self::ToPeer }
+    }
 }
 
 /// Lets the user's other processes copy to and from this one under Yama's scope 1.
@@ -67,25 +74,41 @@ impl PeerMemory {
         _: super::ProgramMemory,
         (direction, local, remote): (Direction, &[Span], Span),
         (lease, own_thread): (&Lease, u32),
-        still_granted: impl FnOnce() -> bool,
+        still_granted: impl Fn() -> bool,
     ) -> bool {
-        let local: SmallVec<[Iovec; 4]> =
+        let mut local: SmallVec<[Iovec; 4]> =
             local.iter().map(|span| [span.address, span.length.into()]).collect();
-        let length = u64::from(remote.length);
-        // Only a second iovec makes the kernel store the last byte last. It never fills a single
-        // word from the top down.
-        let spans_words = remote.address % 8 + length > 8;
-        let split = u64::from(direction == Direction::ToPeer && spans_words);
-        let words = [remote.address, length - split, remote.address + length - split, split];
-        for (place, word) in lease.iovecs.iter().zip(words) {
-            place.store(word, Relaxed);
+        let whole = [remote.address, remote.length.into()];
+        let mut remote: SmallVec<[Iovec; 4]> = smallvec![whole];
+        keep_last_byte_apart(if direction == Direction::ToPeer { &mut remote } else { &mut local });
+        loop {
+            for (place, &word) in lease.iovecs.iter().zip(remote.as_flattened()) {
+                place.store(word, Relaxed);
+            }
+            let _held = lease.take(own_thread);
+            if !still_granted() {
+                return false;
+            }
+            let shown = lease.iovecs.as_ptr().cast();
+            // SAFETY: the lease holds the iovecs; the program has entrusted the local memory, and
+            // the peer's key covers the remote.
+            let moved = unsafe { transfer(self.thread, direction, &local, shown, remote.len()) };
+            if moved >= 0 || !lease.is_spoilt() {
+                return moved == whole[1] as i64;
+            }
         }
-        let _held = lease.take(own_thread);
-        let remote = lease.iovecs.as_ptr().cast();
-        // SAFETY: the lease holds two iovecs; the program has entrusted the local memory, and the
-        // peer's key covers the remote.
-        still_granted()
-            && unsafe { transfer(self.thread, direction, &local, remote, 1 + split as usize) }
-                == length as i64
+    }
+}
+
+/// Only an iovec of its own makes the kernel store the last byte last. It never fills a single word
+/// from the top down.
+#[inline]
+fn keep_last_byte_apart(iovecs: &mut SmallVec<[Iovec; 4]>) {
+    if let Some([address, length]) = iovecs.last_mut()
+        && *address % 8 + *length > 8
+    {
+        *length -= 1;
+        let last_byte = [*address + *length, 1];
+        iovecs.push(last_byte);
     }
 }

@@ -4,11 +4,13 @@
 //! *then* looks at the lease. One of them is sure to see the other.
 
 use super::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use super::atomic::{AtomicBool, AtomicU64, fence};
+use super::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
 use wire::{Key, Qpn};
 
 /// In place of a thread id: the copy is into mapped memory, where nothing can stop it.
 const UNSTOPPABLE: u32 = u32::MAX;
+/// The kernel refuses a call with this length.
+const SPOILT: u64 = u64::MAX;
 
 #[repr(C, align(128))]
 pub struct Lease {
@@ -22,6 +24,7 @@ pub struct Lease {
     pub maps_regions: AtomicBool,
     /// The CPU that the peer has lately copied on.
     pub cpu: AtomicU64,
+    revocations: AtomicU32,
 }
 
 /// What the owner has withdrawn.
@@ -29,6 +32,8 @@ pub struct Lease {
 pub enum Withdrawn {
     Key(Key),
     Qp(Qpn),
+    /// A loan, or a share in a joint copy. Neither is ever mapped.
+    Offer,
 }
 
 pub struct Held<'a>(&'a Lease, u64);
@@ -67,19 +72,32 @@ impl Lease {
         match withdrawn {
             Withdrawn::Key(key) => (subject >> 32) as u32 == key.0,
             Withdrawn::Qp(qp) => subject as u32 == qp.get(),
+            Withdrawn::Offer => false,
         }
+    }
+
+    /// Changes with each [`revoke`](Self::revoke). What the peer checks after reading this still
+    /// holds for as long as the owner finds it unchanged.
+    pub fn revocations(&self) -> u32 {
+        self.revocations.load(Acquire)
+    }
+
+    /// Whether a revocation, perhaps of something else, has got in the way of the latest copy.
+    pub fn is_spoilt(&self) -> bool {
+        self.iovecs[1].load(Relaxed) == SPOILT
     }
 
     /// Returns once no copy that began under a withdrawn key can change another byte.
     pub fn revoke(&self, withdrawn: Withdrawn, is_alive: impl Fn() -> bool) {
+        self.revocations.store(self.revocations().wrapping_add(1), Release);
         fence(SeqCst);
         let holder = self.holder.load(Acquire);
         let thread = holder as u32;
         if thread == 0 || thread == UNSTOPPABLE && !self.concerns(withdrawn) {
             return;
         }
-        // The kernel refuses a call with such a length, so a stopped thread is harmless.
-        self.iovecs[1].store(u64::MAX, SeqCst);
+        // This makes a stopped thread harmless.
+        self.iovecs[1].store(SPOILT, SeqCst);
         let mut patience = crate::thread::Backoff::default();
         while self.holder.load(Acquire) == holder && is_alive() {
             if patience.wait() && thread != UNSTOPPABLE && crate::thread::is_stopped(thread) {

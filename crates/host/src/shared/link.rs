@@ -1,18 +1,25 @@
-//! The memory that a pair of members shares: a ring and a lease in each direction.
+//! The memory that a pair of members shares: a ring in each direction, and what each is copying.
 #![allow(unsafe_code)]
 
 use super::ring::{Consumer, Frame, Label, Producer, Read, Ring, SLOT_BYTES};
-use super::{Lease, Segment, Shareable};
+use super::{JointCopy, Lease, Segment, Shareable};
 use crate::protocol::MemberId;
 use rustix::fd::AsFd;
 use rustix::io::Result;
+use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+/// What a member shows its peer while it reaches into the peer's memory.
+#[repr(C)]
+pub struct Copying {
+    pub lease: Lease,
+    pub joint: JointCopy,
+}
+
 #[repr(C)]
 struct Lane {
-    /// The sender's claim on the receiver's memory.
-    lease: Lease,
+    copying: Copying,
     ring: Ring,
 }
 
@@ -22,23 +29,28 @@ struct LinkPage([Lane; 2]);
 // SAFETY: it holds only atomics, and cells of plain numbers.
 unsafe impl Shareable for LinkPage {}
 
-struct LaneRef {
-    lane: NonNull<Lane>,
+/// A reference into a link's memory, which keeps that mapped.
+pub struct Part<T> {
+    part: NonNull<T>,
     _page: Arc<Segment<LinkPage>>,
 }
 
-// SAFETY: it stands for a `&Lane`, which is `Send`.
-unsafe impl Send for LaneRef {}
+// SAFETY: it stands for a `&T`.
+unsafe impl<T: Sync> Send for Part<T> {}
 
-impl LaneRef {
-    fn new(page: &Arc<Segment<LinkPage>>, second: bool) -> Self {
-        Self { lane: NonNull::from(&page.0[usize::from(second)]), _page: Arc::clone(page) }
+impl<T> Part<T> {
+    fn new(page: &Arc<Segment<LinkPage>>, lane: usize, part: fn(&Lane) -> &T) -> Self {
+        Self { part: part(&page.0[lane]).into(), _page: Arc::clone(page) }
     }
+}
+
+impl<T> Deref for Part<T> {
+    type Target = T;
 
     #[inline(always)]
-    fn get(&self) -> &Lane {
-        // SAFETY: the lane lies in the page, which `self` keeps mapped.
-        unsafe { self.lane.as_ref() }
+    fn deref(&self) -> &T {
+        // SAFETY: the part lies in the page, which `self` keeps mapped.
+        unsafe { self.part.as_ref() }
     }
 }
 
@@ -46,23 +58,28 @@ impl LaneRef {
 pub struct LinkEnd {
     pub outbox: Outbox,
     pub inbox: Inbox,
+    pub ours: Part<Copying>,
+    pub theirs: Part<Copying>,
 }
 
 impl LinkEnd {
     /// A member maps each link once. One that is linked to itself reads the lane that it writes.
     pub fn map(memfd: impl AsFd, own: MemberId, peer: MemberId) -> Result<Self> {
         let page = Arc::new(Segment::map(memfd)?);
-        let (outgoing, incoming) =
-            (LaneRef::new(&page, own > peer), LaneRef::new(&page, peer > own));
+        let lanes = [own > peer, peer > own].map(usize::from);
+        let [outgoing, incoming] = lanes.map(|lane| Part::new(&page, lane, |lane| &lane.ring));
+        let [ours, theirs] = lanes.map(|lane| Part::new(&page, lane, |lane| &lane.copying));
         Ok(Self {
-            outbox: Outbox { lane: outgoing, producer: Producer::default() },
-            inbox: Inbox { lane: incoming, consumer: Consumer::default() },
+            outbox: Outbox { ring: outgoing, producer: Producer::default() },
+            inbox: Inbox { ring: incoming, consumer: Consumer::default() },
+            ours,
+            theirs,
         })
     }
 }
 
 pub struct Outbox {
-    lane: LaneRef,
+    ring: Part<Ring>,
     producer: Producer,
 }
 
@@ -77,11 +94,11 @@ impl Outbox {
         body: (u32, impl FnOnce(&mut [u8])),
     ) -> bool {
         // SAFETY: each lane has one sending member, which has one outbox for it.
-        unsafe { self.producer.push(&self.lane.get().ring, (label, urgent), head, body) }
+        unsafe { self.producer.push(&self.ring, (label, urgent), head, body) }
     }
 
     pub fn can_take(&mut self, body_length: u32) -> bool {
-        self.producer.can_take(&self.lane.get().ring, body_length)
+        self.producer.can_take(&self.ring, body_length)
     }
 
     #[inline]
@@ -95,37 +112,31 @@ impl Outbox {
     }
 
     pub fn consumed(&mut self) -> u32 {
-        self.producer.consumed(&self.lane.get().ring)
-    }
-
-    /// This member's claim on the peer's memory.
-    #[inline]
-    pub fn lease(&self) -> &Lease {
-        &self.lane.get().lease
+        self.producer.consumed(&self.ring)
     }
 }
 
 pub struct Inbox {
-    lane: LaneRef,
+    ring: Part<Ring>,
     consumer: Consumer,
 }
 
 impl Inbox {
     #[inline(always)]
     pub fn has_frames(&self, count: u32) -> bool {
-        self.consumer.has_frames(&self.lane.get().ring, count)
+        self.consumer.has_frames(&self.ring, count)
     }
 
     /// See [`Consumer::prefetch`].
     #[inline(always)]
     pub fn prefetch(&self, count: u32) {
-        self.consumer.prefetch(&self.lane.get().ring, count);
+        self.consumer.prefetch(&self.ring, count);
     }
 
     #[inline(always)]
     pub fn peek(&self) -> Option<Frame<'_>> {
         // SAFETY: each lane has one receiving member, which has one inbox for it.
-        unsafe { self.consumer.peek(&self.lane.get().ring) }
+        unsafe { self.consumer.peek(&self.ring) }
     }
 
     #[inline(always)]
@@ -136,12 +147,7 @@ impl Inbox {
     /// See [`Consumer::release`].
     #[inline(always)]
     pub fn release(&mut self) -> bool {
-        self.consumer.release(&self.lane.get().ring)
-    }
-
-    /// The peer's claim on this member's memory.
-    pub fn lease(&self) -> &Lease {
-        &self.lane.get().lease
+        self.consumer.release(&self.ring)
     }
 }
 

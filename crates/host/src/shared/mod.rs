@@ -4,6 +4,7 @@
 
 mod board;
 mod fabric_page;
+mod joint_copy;
 mod lease;
 mod ledger;
 mod link;
@@ -16,8 +17,9 @@ use std::sync::atomic;
 
 pub use board::{Attention, Board, Identity, Record};
 pub use fabric_page::{BlockOwner, FabricPage};
+pub use joint_copy::JointCopy;
 pub use lease::{Lease, Withdrawn};
 pub use ledger::{Counter, Ledger, Meter, Tally};
-pub use link::{Inbox, LinkEnd, Outbox};
+pub use link::{Copying, Inbox, LinkEnd, Outbox, Part};
 pub use owed_ack::OwedAck;
 pub use segment::{Segment, Shareable, empty_memfd};

@@ -6,6 +6,8 @@ mod atomic;
 #[allow(dead_code)]
 #[path = "../../src/shared/board.rs"]
 mod board;
+#[path = "../../src/shared/joint_copy.rs"]
+mod joint_copy;
 #[allow(dead_code)]
 #[path = "../../src/shared/lease.rs"]
 mod lease;
@@ -14,6 +16,7 @@ mod lease;
 mod ring;
 
 use board::{Attention, Board, Record};
+use joint_copy::JointCopy;
 use lease::Lease;
 use loom::cell::UnsafeCell;
 use loom::thread::{spawn, yield_now};
@@ -45,6 +48,7 @@ mod thread {
 struct Page {
     ring: Ring,
     lease: Lease,
+    joint: JointCopy,
     key: Record,
     board: Board,
 }
@@ -191,6 +195,61 @@ fn a_copy_into_mapped_memory_holds_up_no_other_key_or_qp() {
         let _held = shared.page.lease.take_for_mapped(Key(1), Qpn::new(2));
         for other in [lease::Withdrawn::Key(Key(2)), lease::Withdrawn::Qp(Qpn::new(1))] {
             shared.page.lease.revoke(other, || panic!("it waits"));
+        }
+    });
+}
+
+#[test]
+fn each_piece_of_a_joint_copy_is_copied_once_and_on_its_own_terms() {
+    check(12, |shared| {
+        let copies = Rc::new([[(); 2]; 2].map(|pieces| pieces.map(|()| UnsafeCell::new(0))));
+        let copy = {
+            let copies = copies.clone();
+            // SAFETY: loom fails the model if accesses race.
+            move |offer: u64, piece: u16| unsafe {
+                copies[offer as usize][usize::from(piece)].with_mut(|count| *count += 1);
+            }
+        };
+        let (helper, helpers_copy) = (shared.clone(), copy.clone());
+        spawn(move || {
+            let joint = &helper.page.joint;
+            let Some(open) = joint.open() else { return };
+            let terms = joint.terms();
+            if joint.take_last(open) {
+                assert_eq!(terms, [terms[0]; _]);
+                helpers_copy(terms[0], open.last());
+                joint.finish_last(open);
+            }
+        });
+        let joint = &shared.page.joint;
+        for (offer, pieces) in (0..).zip(copies.iter()) {
+            joint.offer([offer; _], 2);
+            std::iter::from_fn(|| joint.take_first()).for_each(|piece| copy(offer, piece));
+            let taken_from = joint.close();
+            while joint.finished_from() != taken_from {
+                yield_now();
+            }
+            // SAFETY: as above.
+            assert!(pieces.iter().all(|count| count.with(|count| unsafe { *count }) == 1));
+        }
+    });
+}
+
+#[test]
+fn an_owner_never_helps_under_a_key_that_it_has_revoked() {
+    check(16, |shared| {
+        shared.page.key.publish(1, [1; _]);
+        let leader = shared.clone();
+        spawn(move || {
+            let revocations = leader.page.lease.revocations();
+            if leader.page.key.stamp() == 1 {
+                leader.page.joint.offer([revocations.into(); _], 2);
+            }
+        });
+        shared.page.key.withdraw();
+        shared.page.lease.revoke(lease::Withdrawn::Key(Key(1)), || true);
+        if shared.page.joint.open().is_some() {
+            assert_ne!(shared.page.joint.terms()[0], shared.page.lease.revocations().into());
         }
     });
 }

@@ -82,7 +82,7 @@ pub fn on_one_host(cases: &str) {
 
 mod private_memory {
     every_group!(super::on_one_host);
-    every_group!(super::on_one_host; device limits);
+    every_group!(super::on_one_host; bulk device limits);
 }
 
 mod shared_memory {

@@ -57,6 +57,11 @@ mod kills_and_stops {
     }
 
     #[test]
+    fn with_long_messages() {
+        with("--long-messages");
+    }
+
+    #[test]
     fn with_process_vm_refused() {
         with("--refuse-process-vm");
     }

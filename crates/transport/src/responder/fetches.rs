@@ -103,7 +103,7 @@ impl QueuePair {
         device: &mut impl Device,
     ) -> Outcome<Answer> {
         let header = arrival.header;
-        let operation = match (header.operation, arrival.payload.try_into()) {
+        let operation = match (header.operation, arrival.payload.carried().try_into()) {
             (Operation::CompareSwap, _) => {
                 AtomicOperation::CompareSwap { compare: header.compare, swap: header.operand }
             }

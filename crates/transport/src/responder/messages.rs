@@ -1,8 +1,6 @@
 //! Executing sends and writes.
-//!
-//! Each function returns how many PSNs the packet took, or `None` if it found no receive.
 
-use super::{Outcome, Refusal, Scope};
+use super::{Outcome, Refusal, Scope, Taken};
 use crate::memory::{Spans, resolve_remote};
 use crate::{
     Access, Arrival, Completion, CompletionKind, Cq, Denial, Device, Origin, Pd, QpEvent,
@@ -57,12 +55,15 @@ impl QueuePair {
         arrival: &Arrival<'_>,
         scope: Scope,
         device: &mut impl Device,
-    ) -> Outcome<Option<u32>> {
+    ) -> Outcome<Taken> {
         let mut message = self.current_message(arrival);
-        let Some(claim) = self.claim_receive(scope, device) else { return Ok(None) };
-        let size = arrival.payload.len() as u32;
+        let Some(claim) = self.claim_receive(scope, device) else { return Ok(Taken::NoReceive) };
+        let size = arrival.payload.length();
         let mut spans = Spans::new();
         self.resolve_receive(claim, (message.received, size), device, &mut spans)?;
+        if !arrival.payload.place(&spans, device) {
+            return Ok(Taken::NoData);
+        }
         if let Extra::Invalidate(key) = arrival.header.extra {
             device.invalidate(key, scope.pd, self.number).map_err(|cause| {
                 Refusal::new(
@@ -73,7 +74,6 @@ impl QueuePair {
                 )
             })?;
         }
-        device.place(arrival.payload, &spans);
         message.received = message.received.saturating_add(size);
         self.responder.message = (!arrival.header.last).then_some(message);
         if arrival.header.last {
@@ -84,7 +84,7 @@ impl QueuePair {
                 device,
             );
         }
-        Ok(Some(arrival.packets()))
+        Ok(Taken::Psns(arrival.packets()))
     }
 
     #[inline(always)]
@@ -93,18 +93,18 @@ impl QueuePair {
         arrival: &Arrival<'_>,
         scope: Scope,
         device: &mut impl Device,
-    ) -> Outcome<Option<u32>> {
+    ) -> Outcome<Taken> {
         let header = arrival.header;
         self.check_enabled(Access::REMOTE_WRITE)?;
         let mut message = self.current_message(arrival);
-        let (size, left) = (arrival.payload.len() as u32, message.length - message.received);
+        let (size, left) = (arrival.payload.length(), message.length - message.received);
         if size > left || header.last != (size == left) {
             return Err(wrong_total(message.length));
         }
         let claim = match header.extra {
             Extra::None => None,
             _ if let Some(claim) = self.claim_receive(scope, device) => Some(claim),
-            _ => return Ok(None),
+            _ => return Ok(Taken::NoReceive),
         };
         // An empty write names no memory, so its key is not looked at.
         if size > 0 {
@@ -125,7 +125,9 @@ impl QueuePair {
             };
             let span = resolve_remote(device, part, size, Access::REMOTE_WRITE, owner)
                 .map_err(Refusal::access)?;
-            device.place(arrival.payload, &[span]);
+            if !arrival.payload.place(&[span], device) {
+                return Ok(Taken::NoData);
+            }
         }
         message.received += size;
         self.responder.message = (!header.last).then_some(message);
@@ -137,7 +139,7 @@ impl QueuePair {
                 device,
             );
         }
-        Ok(Some(arrival.packets()))
+        Ok(Taken::Psns(arrival.packets()))
     }
 
     /// A datagram's receive always sets room aside for a GRH.
@@ -147,7 +149,7 @@ impl QueuePair {
         device: &mut impl Device,
     ) -> Outcome {
         const GRH: u32 = grh::LENGTH as u32;
-        let size = arrival.payload.len() as u32;
+        let size = arrival.payload.length();
         if size > self.attributes.path_mtu.bytes() {
             return Err(Refusal::invalid(format!("its {size} bytes exceed the port's MTU")));
         }
@@ -162,7 +164,7 @@ impl QueuePair {
             self.resolve_receive(claim, (0, GRH), device, &mut front)?;
             device.place(grh, &front);
         }
-        device.place(arrival.payload, &body);
+        device.place(arrival.payload.carried(), &body);
         self.finish_receive(claim, (CompletionKind::Receive, GRH + size), arrival, device);
         Ok(())
     }

@@ -42,6 +42,8 @@ impl Device for Machine {
         true
     }
 
+    fn note_traffic(&mut self, _: Key, _: Span) {}
+
     fn steer_to(&mut self, _: u16) {}
 
     fn place(&mut self, mut bytes: &[u8], spans: &[Span]) {
@@ -262,7 +264,7 @@ impl World {
         if self.ends[side].qp.should_reply_before(&header) {
             self.transmit(side);
         }
-        let end = &mut self.ends[side];
+        let (end, payload) = (&mut self.ends[side], Payload::Carried(payload));
         end.qp.receive(
             &Arrival { header: &header, payload, mtu, origin: Origin::default(), grh: None },
             &mut end.machine,

@@ -36,7 +36,7 @@ extern enum side me;
 extern struct options {
     const char *address; /* this side's IP address, or "lid" */
     bool shared_memory;
-    bool refuse_process_vm;
+    bool long_messages; /* for kills and stops */
     unsigned rounds; /* for cases that repeat */
 } options;
 
@@ -79,6 +79,8 @@ void outlive_peer(void);
 /* One turn of a loop that waits. Fails the case if the other side has failed. */
 void relax(void);
 void expect_child_succeeds(pid_t child);
+/* As a container's default filter used to, in all threads. */
+void refuse_process_vm(void);
 
 __attribute__((noreturn, format(printf, 3, 4))) void fail(const char *file, int line,
                                                           const char *format, ...);
@@ -182,6 +184,8 @@ void force_state(enum ibv_qp_state);
 struct ibv_qp_attr query_qp(void);
 struct ibv_device_attr query_device(void);
 
+/* Sends the buffer's first half to its second so often that softhca wants both on huge pages. */
+void warm_up(void);
 /* Returns once the other side has taken a SIGSTOP. */
 void stop_peer(void);
 

@@ -207,3 +207,20 @@ void stop_peer(void) {
     OK(kill(peer.pid, SIGSTOP));
     while (!is_stopped(peer.pid)) relax();
 }
+
+void warm_up(void) {
+    struct ibv_qp *own = qp;
+    struct card other = peer;
+    size_t half = setup.size / 2;
+    qp = make_qp();
+    peer = self, peer.qpn = qp->qp_num;
+    advance_to(IBV_QPS_RTS);
+    for (int pass = 0; pass < 34; pass++) {
+        RECEIVE(.offset = half, .length = half);
+        DO(SUCCESS, .length = half);
+        RECEIVED(SUCCESS);
+    }
+    OK(ibv_destroy_qp(qp));
+    expect_bytes(half, buffer, half);
+    qp = own, peer = other;
+}

@@ -85,8 +85,7 @@ void expect_child_succeeds(pid_t child) {
     CHECK_EQUAL(status, 0);
 }
 
-/* As a container's default filter used to. */
-static void refuse_process_vm(void) {
+void refuse_process_vm(void) {
     struct sock_filter filter[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
         BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 2, 0),
@@ -95,7 +94,8 @@ static void refuse_process_vm(void) {
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
     };
     OK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
-    OK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){COUNT(filter), filter}));
+    OK(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC,
+               &(struct sock_fprog){COUNT(filter), filter}));
 }
 
 static void time_out(int signal) {
@@ -121,18 +121,20 @@ static bool passes(const struct test_case *test, size_t row) {
 }
 
 static const char USAGE[] =
-    "usage: behaviour [--shared-memory] [--refuse-process-vm] [--rounds N] a|b SOCKET IP|lid "
-    "CASES\n"
+    "usage: behaviour [--shared-memory] [--refuse-process-vm] [--long-messages] [--rounds N]\n"
+    "                 a|b SOCKET IP|lid CASES\n"
     "CASES is the start of a name such as errors.remote_violation. Start side b first.\n";
 
 int main(int count, char **arguments) {
     const struct option flags[] = {{"shared-memory", 0, NULL, 's'},
                                    {"refuse-process-vm", 0, NULL, 'p'},
+                                   {"long-messages", 0, NULL, 'l'},
                                    {"rounds", 1, NULL, 'r'},
                                    {}};
     for (int flag; (flag = getopt_long(count, arguments, "", flags, NULL)) != -1;) {
         options.shared_memory |= flag == 's';
-        options.refuse_process_vm |= flag == 'p';
+        options.long_messages |= flag == 'l';
+        if (flag == 'p') refuse_process_vm();
         if (flag == 'r') options.rounds = atoi(optarg);
         if (flag == '?') return fputs(USAGE, stderr), 2;
     }
@@ -143,7 +145,6 @@ int main(int count, char **arguments) {
     options.address = arguments[2];
 
     setlinebuf(stdout);
-    if (options.refuse_process_vm) refuse_process_vm();
     if (me == B) {
         listener = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
         unlink(rendezvous.sun_path);

@@ -3,7 +3,7 @@
 
 #include <sys/prctl.h>
 
-#define SIZE (512 * KIB)
+#define SIZE (options.long_messages ? 4 * MIB : 512 * KIB)
 /* The halves of a buffer: one that is only read, and one that traffic lands in. */
 #define SOURCE 0
 #define LANDING (SIZE / 2)
@@ -16,7 +16,12 @@ static bool is_on_this_host(struct card other) {
 }
 
 static size_t random_length(void) {
-    return 8 << random() % 15;
+    return options.long_messages ? (SIZE / 2 - 1) >> random() % 4 : 8 << random() % 15;
+}
+
+/* Long messages are lent, and copied by both sides, once their memory is busy. */
+static void prepare_memory(void) {
+    if (options.long_messages) warm_up();
 }
 
 /* Posts a send, a write, a read or an atomic, with the length as its id. */
@@ -71,6 +76,7 @@ static void be_the_victim(struct card survivor, int report, int phase) {
     if (phase == 0) die_within(2000000);
     open_device();
     MAKE(.memory = memory, .size = SIZE, .timeout = 9);
+    prepare_memory();
     peer = survivor;
     advance_to(IBV_QPS_RTS);
     for (int i = 0; i < 4; i++) offer_receive();
@@ -91,7 +97,7 @@ static void survive(void) {
 }
 
 static void kill_one(int round) {
-    ON(A) MAKE(IMPATIENT, .memory = buffer, .size = SIZE);
+    ON(A) MAKE(IMPATIENT, .memory = buffer, .size = SIZE), prepare_memory();
     struct card survivor = self, victim = {};
     SHARE(A, survivor);
     pid_t child = 0;
@@ -125,6 +131,7 @@ static void kill_one(int round) {
 
 CASE(a_survivor_gets_an_error_and_keeps_its_other_connections) {
     CONNECT(.size = SIZE);
+    prepare_memory();
     struct ibv_qp *lasting = qp;
     struct ibv_mr *region = mr;
     struct card bystander = peer;
@@ -156,12 +163,14 @@ static void churn(void) {
 
 CASE(a_stopped_peer_blocks_no_verb_and_its_work_finishes_later) {
     MAKE(.size = SIZE);
+    prepare_memory();
     exchange(&self, &peer, sizeof peer);
     /* On one host, a stop may last longer than all retries together. */
     if (is_on_this_host(peer)) setup.timeout = 8, setup.retries = 1;
     connect_endpoint();
     for (int i = 0; i < 8; i++) offer_receive();
     volatile uint8_t *done = buffer + SIZE - 1;
+    *done = pattern(me, SIZE - 1);
     ON(A) {
         for (int round = 0; round < options.rounds; round++) {
             for (int i = random() % 8; i >= 0; i--) OK(do_something());
