@@ -10,6 +10,7 @@ use crate::device::State;
 use crate::direct::pace::Look;
 use crate::{Adapter, Error, Event, Result};
 use host::control::Connection;
+use host::courtesy::{Courtesy, Taker};
 use host::protocol::Notice;
 use host::shared::Attention;
 use host::thread::now;
@@ -25,8 +26,8 @@ const TICK: Duration = Duration::from_millis(1);
 const TICK_PER_TIMER: Duration = Duration::from_micros(1);
 /// Waking costs more than this, so the engine waits this long for more work before it sleeps.
 const LINGER: Duration = Duration::from_micros(50);
-/// A yield that takes this long has met a thread that does not yield.
-const LONG_ABSENCE: Duration = Duration::from_micros(500);
+/// While nobody else wants the CPU, it is offered only after this many looks in vain.
+const LOOKS_PER_YIELD: u32 = 32;
 /// Ticks go on for this long after the last activity, so that a busy program need not ask for them.
 const QUIET_TICKS: u32 = 10;
 /// How soon to try again for a link that could not be taken.
@@ -62,6 +63,7 @@ pub fn start(adapter: &'static Adapter, notices: Connection) -> Result {
         quiet_ticks: 0,
         wary_until: Duration::ZERO,
         crowded_until: Duration::ZERO,
+        courtesy: Courtesy::default(),
     };
     let identity = &adapter.home.board.identity;
     host::thread::spawn_deaf("softhca", move || {
@@ -91,6 +93,7 @@ struct Engine {
     wary_until: Duration,
     /// Until then, the engine takes it that it shares its CPU with a thread that spins.
     crowded_until: Duration,
+    courtesy: Courtesy,
     owes_links: bool,
     /// The count of the program's polls when the engine last began to wait, and when that was.
     polls_seen: (u32, Duration),
@@ -112,12 +115,9 @@ impl Engine {
         let (seen, then) = self.polls_seen;
         let polls = if now() < then + 2 * TICK { seen } else { pulse.polls.load(Relaxed) };
         let mut leave_at = if linger { self.end_of_lingering() } else { Duration::ZERO };
-        let mut idle_since = None;
+        let mut vain_looks = 0;
         loop {
             let time = now();
-            if idle_since.is_some_and(|since| time > since + LONG_ABSENCE) {
-                self.crowded_until = time + WARINESS;
-            }
             let tick_due = time >= self.next_tick;
             if tick_due {
                 self.wait(Some(Duration::ZERO), false);
@@ -138,7 +138,7 @@ impl Engine {
                     handed_over,
                 )
             });
-            idle_since = (!worked).then_some(time);
+            vain_looks = if worked { 0 } else { vain_looks + 1 };
             if handed_over {
                 return true;
             } else if worked {
@@ -146,8 +146,14 @@ impl Engine {
             } else if time >= leave_at {
                 return false;
             }
-            if !worked || self.adapter.is_contended() {
-                rustix::thread::sched_yield();
+            let patience =
+                if self.courtesy.last_taker == Taker::Nobody { LOOKS_PER_YIELD } else { 0 };
+            if vain_looks > patience || self.adapter.is_contended() {
+                self.courtesy.offer_cpu();
+                if self.courtesy.last_taker == Taker::Greedy && !worked {
+                    self.crowded_until = now() + WARINESS;
+                }
+                vain_looks = 0;
             }
         }
     }

@@ -2,6 +2,7 @@
 
 pub mod capture;
 pub mod control;
+pub mod courtesy;
 pub mod device;
 pub mod doorbell;
 pub mod environment;

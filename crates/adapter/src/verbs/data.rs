@@ -5,6 +5,7 @@ use crate::direct::pace::Look;
 use crate::resources::Resources;
 use crate::resources::completion_queue::Armed;
 use crate::{Adapter, Result};
+use host::courtesy::{Courtesy, Taker};
 use host::shared::Attention;
 use std::time::Duration;
 use transport::{Completion, Cq, QpKind, SendRequest, Sge, Slot, Srq};
@@ -25,8 +26,7 @@ const LONG_WAITS: u32 = 8;
 pub struct Polling {
     /// Polls in a row that found nothing to do.
     idle: u32,
-    /// How many of those go by before the thread offers its CPU to others.
-    patience: u32,
+    courtesy: Courtesy,
     since_turn: u32,
     vain_since_arming: u32,
     /// How many waits for an event have found none in time, in a row.
@@ -36,6 +36,16 @@ pub struct Polling {
 }
 
 impl Polling {
+    /// How many idle polls go by before the thread offers its CPU to others.
+    #[inline(always)]
+    fn patience(&self) -> u32 {
+        match self.courtesy.last_taker {
+            Taker::Nobody => 256,
+            Taker::Polite => 0,
+            Taker::Greedy => 4096,
+        }
+    }
+
     /// Whether a program that has polled just now is likely to poll again.
     pub fn can_be_relied_on(&self, resources: &Resources) -> bool {
         resources.armed_cqs == 0
@@ -148,33 +158,21 @@ impl Adapter {
         } else {
             polling.idle += 1;
             polling.vain_since_arming = polling.vain_since_arming.saturating_add(1);
-            if polling.idle > polling.patience || self.is_contended() {
+            if polling.idle > polling.patience() || self.is_contended() {
                 self.stand_back(locked);
             }
         }
         Ok(taken)
     }
 
-    /// What the poller waits for may need its CPU: another thread or process may share it.
     #[cold]
     fn stand_back(&self, mut state: Locked<'_>) {
-        let before = host::thread::now();
-        state.paths.links.nudge(before);
+        state.paths.links.nudge(host::thread::now());
+        let mut courtesy = state.polling.courtesy;
         drop(state);
-        rustix::thread::sched_yield();
-        let away = host::thread::now() - before;
+        courtesy.offer_cpu();
         let polling = &mut self.lock().polling;
-        polling.idle = 0;
-        polling.patience = if away < Duration::from_nanos(1500) {
-            // Nobody wanted the CPU.
-            256
-        } else if away < Duration::from_micros(200) {
-            // Somebody took a turn and gave it back, as another poller does.
-            0
-        } else {
-            // Somebody keeps the CPU for whole time slices, so yielding is dear.
-            4096
-        };
+        (polling.idle, polling.courtesy) = (0, courtesy);
     }
 
     /// Asks for one [`Event::Completion`](crate::Event::Completion), for the next completion.
