@@ -143,11 +143,14 @@ def pair(server: str, port: int, client: str) -> str:
         return printed
 
 
-def compiled(source: str, compiler: str = "cc") -> str:
-    """Build a C file of this directory, and return the program's path for a command line."""
+def compiled(source: str, more: str = "") -> str:
+    """Build a C file of this directory, and return the program's path for a command line.
+
+    `more` names further sources and libraries.
+    """
     path = CHECKOUT / "benchmarks" / source
     program = CHECKOUT / "target/benchmarks" / path.stem
     if not program.exists() or program.stat().st_mtime < path.stat().st_mtime:
         program.parent.mkdir(parents=True, exist_ok=True)
-        output(f"{compiler} -O2 -D_GNU_SOURCE {shlex.join([str(path), '-o', str(program)])}")
+        output(f"cc -O2 -D_GNU_SOURCE {shlex.join(['-o', str(program), str(path)])} {more}")
     return shlex.quote(str(program))

@@ -18,7 +18,7 @@ SHARED_MEMORY = f"{MPIRUN} --mca pml ob1 --mca btl self,vader"
 def connections() -> float:
     """Each is resolved, connected, used for a checked message each way, and closed."""
     sources = CHECKOUT / "crates/softhca/tests/c/rdma_cm"
-    program = compiled(str(sources / "cycles.c"), f"cc '{sources}/cm.c' -lrdmacm -libverbs")
+    program = compiled(str(sources / "cycles.c"), f"'{sources}/cm.c' -lrdmacm -libverbs")
     return float(output(f'"$SOFTHCA" run -- {program} 5000').split()[0])
 
 

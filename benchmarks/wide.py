@@ -50,7 +50,7 @@ def wire(name: str, line: str, note: str = "", options: str = "") -> Row:
 
 def scale(arguments: str, factor: float = 1) -> Measurement:
     return lambda: (
-        factor * float(output(f"{RUN} {compiled('scale.c', 'cc -pthread -libverbs')} {arguments}"))
+        factor * float(output(f"{RUN} {compiled('scale.c', '-pthread -libverbs')} {arguments}"))
     )
 
 
