@@ -47,7 +47,7 @@ impl State {
     #[inline(never)]
     fn take_frames(&mut self, link: LinkId, quota: u32) -> bool {
         let Some(mut inbox) = self.paths.links[link].inbox.take() else { return false };
-        let (mut taken, mut sender_waits) = (0, false);
+        let (mut taken, mut bytes, mut sender_waits) = (0, 0, false);
         while taken < quota {
             let Some(frame) = inbox.peek() else {
                 self.paths.links[link].held_since = None;
@@ -57,8 +57,8 @@ impl State {
                 break;
             }
             let (long, lent) = (frame.body.len() >= LONG_FRAME, frames::is_loan(&frame));
+            (taken, bytes) = (taken + 1, bytes + frame.body.len());
             inbox.pass(frame.finish());
-            taken += 1;
             if long || lent {
                 sender_waits |= inbox.release();
                 self.paths.links[link].pace.end_run();
@@ -73,7 +73,7 @@ impl State {
         if inbox.release() | sender_waits {
             link.alert();
         }
-        link.pace.note_taken(taken);
+        link.pace.note_taken(taken, bytes);
         link.inbox = Some(inbox);
         taken > 0
     }

@@ -13,6 +13,8 @@ use wire::Qpn;
 
 /// A program that keeps finding completions waiting still lets packets in this often.
 const POLLS_BETWEEN_TURNS: u32 = 128;
+/// A program that polls in vain this often in a row has posted all that it can.
+const POLLS_OF_A_WAIT: u32 = 8;
 /// A program that has armed a queue and then polls in vain this often is not about to sleep.
 const POLLS_AFTER_ARMING: u32 = 64;
 
@@ -158,6 +160,9 @@ impl Adapter {
         } else {
             polling.idle += 1;
             polling.vain_since_arming = polling.vain_since_arming.saturating_add(1);
+            if polling.idle == POLLS_OF_A_WAIT {
+                state.paths.links.iter_mut().for_each(|link| link.outbox.await_consumer());
+            }
             if polling.idle > polling.patience() || self.is_contended() {
                 self.stand_back(locked);
             }

@@ -101,6 +101,12 @@ impl Outbox {
         self.producer.can_take(&self.ring, body_length)
     }
 
+    /// See [`Producer::await_consumer`].
+    #[inline]
+    pub fn await_consumer(&self) {
+        self.producer.await_consumer(&self.ring);
+    }
+
     #[inline]
     pub fn pushed(&self) -> u32 {
         self.producer.pushed()
@@ -125,6 +131,11 @@ impl Inbox {
     #[inline(always)]
     pub fn has_frames(&self, count: u32) -> bool {
         self.consumer.has_frames(&self.ring, count)
+    }
+
+    #[inline(always)]
+    pub fn is_awaited(&self) -> bool {
+        self.consumer.is_awaited(&self.ring)
     }
 
     /// See [`Consumer::prefetch`].

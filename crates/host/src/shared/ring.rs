@@ -18,6 +18,10 @@ const WARM_BYTES: u32 = 1 << 15;
 const LINE: u32 = 64;
 /// The producer claims a slot's cache line this many frames before it needs it.
 const LOOK_AHEAD: u32 = 8;
+/// It claims the bulk area's lines this many bytes ahead.
+const BULK_LOOK_AHEAD: u32 = 512;
+/// A longer body is copied in whole lines, which is quicker if nothing has fetched them.
+const SHORT_BODY: u32 = 1024;
 
 /// The room in a slot for a frame's head, and for its body if that fits too.
 pub const SLOT_BYTES: usize = 48;
@@ -59,6 +63,8 @@ pub struct Ring {
     consumed: Alone<AtomicU64>,
     /// The producer has found no room, and wants to hear when there is some.
     starved: Alone<AtomicBool>,
+    /// How many frames the producer had pushed when it last began to wait for an answer.
+    awaited: Alone<AtomicU32>,
     slots: [Slot; SLOTS as usize],
     bulk: UnsafeCell<[u8; BULK_BYTES as usize]>,
 }
@@ -92,13 +98,13 @@ impl Ring {
 }
 
 #[inline(always)]
-fn prefetch_for_writing(slot: &Slot) {
+fn prefetch_for_writing<T>(line: *const T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch has no effect but on speed.
     unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) slot, options(nostack, readonly, preserves_flags));
+        std::arch::asm!("prefetchw [{}]", in(reg) line.addr(), options(nostack, readonly, preserves_flags));
     }
-    let _ = slot;
+    let _ = line;
 }
 
 #[inline(always)]
@@ -154,6 +160,9 @@ impl Producer {
             body(unsafe { &mut *ring.bulk(start, body_length as usize) });
             wraps = start != self.head.bytes;
             self.head.bytes = start.wrapping_add(body_length.next_multiple_of(LINE));
+            if body_length <= SHORT_BODY {
+                self.prefetch_bulk(ring, body_length);
+            }
         }
         (contents.tag, contents.kind, contents.detail) = (label.tag, label.kind, label.detail);
         (contents.head_length, contents.wraps) = (head_length as u8, wraps.into());
@@ -170,6 +179,14 @@ impl Producer {
             head.frames.wrapping_sub(tail.frames) < SLOTS - RESERVED_SLOTS
                 && head.bytes.wrapping_sub(tail.bytes) + 2 * (body_length + LINE) <= BULK_BYTES
         })
+    }
+
+    /// Says that no more frames are about to follow.
+    #[inline]
+    pub fn await_consumer(&self, ring: &Ring) {
+        if ring.awaited.0.load(Relaxed) != self.head.frames {
+            ring.awaited.0.store(self.head.frames, Relaxed);
+        }
     }
 
     /// How many frames have been pushed. It wraps.
@@ -208,6 +225,17 @@ impl Producer {
             ring.starved.0.store(true, Relaxed);
         }
         room
+    }
+
+    /// Claims the lines that a later body of this length would take, if they are free.
+    #[inline(always)]
+    fn prefetch_bulk(&self, ring: &Ring, length: u32) {
+        let start = self.head.bytes.wrapping_add(BULK_LOOK_AHEAD);
+        if start.wrapping_add(length).wrapping_sub(self.tail.bytes) <= BULK_BYTES {
+            for offset in (0..length).step_by(LINE as usize) {
+                prefetch_for_writing(ring.bulk(start.wrapping_add(offset), 0).cast::<u8>());
+            }
+        }
     }
 
     /// Finds where a body goes in the bulk area, if there is room.
@@ -256,6 +284,12 @@ impl Consumer {
     pub fn has_frames(&self, ring: &Ring, count: u32) -> bool {
         let stamp = self.position.frames.wrapping_add(count);
         ring.slot(stamp.wrapping_sub(1)).stamp.load(Acquire) == stamp
+    }
+
+    /// Whether the producer waits for frames that have not been passed.
+    #[inline(always)]
+    pub fn is_awaited(&self, ring: &Ring) -> bool {
+        (1..=SLOTS).contains(&ring.awaited.0.load(Relaxed).wrapping_sub(self.position.frames))
     }
 
     /// Starts to fetch the next `count` slots, so that their cache misses overlap.
