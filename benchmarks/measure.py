@@ -1,4 +1,4 @@
-"""What every row needs: running client and server, and comparing medians."""
+"""What every row needs: running client and server, and comparing their figures."""
 
 import os
 import shlex
@@ -6,7 +6,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,24 +32,35 @@ class Row:
     work: str
     unit: str
     ours: Measurement
-    # The peer at each of its settings, by label. The best median counts.
+    # The peer at each of its settings, by label. The best in each round counts.
     peers: dict[str, Measurement]
     floor: float | None = None
     goal: float | None = None
 
+    def alone(self, repeats: int) -> float:
+        return median(self.ours() for _ in range(repeats))
+
     def compare(self, repeats: int) -> tuple[float, str, float]:
-        """Return our median, and the label and median of the peer at its best."""
-        ours, *theirs = medians([self.ours, *self.peers.values()], repeats)
+        """Return our figure, and the peer's label and figure, in the round of median ratio.
+
+        The runs of a round follow each other at once, so they mostly meet the same machine.
+        """
         best = min if self.unit in SMALLER_IS_BETTER else max
-        peer, label = best(zip(theirs, self.peers, strict=True))
-        return ours, label, peer
+
+        def one_round() -> tuple[float, str, float]:
+            ours = self.ours()
+            peer, label = best((run(), label) for label, run in self.peers.items())
+            return ours, label, peer
+
+        rounds = sorted((one_round() for _ in range(repeats)), key=lambda row: row[0] / row[2])
+        return rounds[repeats // 2]
 
     def reaches(self, ratio: float, target: float) -> bool:
         return ratio <= target if self.unit in SMALLER_IS_BETTER else ratio >= target
 
     def report(self, repeats: int, alone: bool) -> str:
         if alone or not self.peers:
-            return f"| {self.work} | {medians([self.ours], repeats)[0]:.4g} {self.unit} | | | | | |"
+            return f"| {self.work} | {self.alone(repeats):.4g} {self.unit} | | | | | |"
         ours, label, peer = self.compare(repeats)
         ratio = ours / peer
         cells = [self.work, f"{ours:.3g} {self.unit}", f"{peer:.3g} ({label})", f"{ratio:.2f}x"]
@@ -60,12 +71,6 @@ class Row:
             if target is not None and self.reaches(ratio, target):
                 verdict = name
         return f"| {' | '.join([*cells, verdict])} |"
-
-
-def medians(measurements: Sequence[Measurement], repeats: int) -> list[float]:
-    """Interleave the runs, so that a change in the machine touches all alike."""
-    rounds = [[run() for run in measurements] for _ in range(repeats)]
-    return [median(figures) for figures in zip(*rounds, strict=True)]
 
 
 def prepare(softhca: Path | None) -> None:

@@ -3,7 +3,6 @@
 import math
 
 import local
-from measure import medians
 
 SIZES = [8 * 4**power for power in range(11)]
 COLOURS = ["#222222", "#0072b2", "#d55e00", "#009e73"]
@@ -48,17 +47,14 @@ def draw(repeats: int) -> str:
     for size in SIZES:
         for curves, row in (
             (bandwidths, local.bandwidth("send", size)),
-            (
-                latencies,
-                local.send_latency(size),
-            ),
+            (latencies, local.send_latency(size)),
         ):
             ours, _, peer = row.compare(repeats)
             curves["softhca send"].append(ours)
             curves["UCX"].append(peer)
         for operation in "write", "read":
-            run = local.bandwidth(operation, size).ours
-            bandwidths[f"softhca {operation}"] += medians([run], repeats)
+            figure = local.bandwidth(operation, size).alone(repeats)
+            bandwidths[f"softhca {operation}"].append(figure)
 
     width, height = 2 * (WIDTH + MARGIN) + MARGIN, HEIGHT + 80
     return f"""<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" \
