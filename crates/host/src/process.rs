@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use rustix::fd::{AsRawFd, BorrowedFd};
+use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, chdir, getrlimit, setrlimit, setsid};
 use std::io;
@@ -84,4 +85,11 @@ unsafe fn copy_through_kernel(from: *const u8, to: *mut u8, length: usize) -> Re
     let copied = unsafe { libc::process_vm_readv(own, &raw const to, 1, &raw const from, 1, 0) };
     usize::try_from(copied)
         .map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
+}
+
+/// The first 64 bytes of one of the kernel's files. Unlike `std::fs`, it is no cancellation point.
+pub(crate) fn read_start(path: String) -> Option<String> {
+    let (file, mut text) = (rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty()).ok()?, [0; 64]);
+    let length = rustix::io::read(file, &mut text).ok()?;
+    Some(String::from_utf8_lossy(&text[..length]).into_owned())
 }

@@ -1,8 +1,8 @@
 //! Threads: starting one as a guest, and telling what became of a peer's.
 #![allow(unsafe_code)]
 
+use crate::process::read_start;
 use crate::shared::Identity;
-use rustix::fs::{Mode, OFlags};
 use rustix::thread::{Timespec, gettid, nanosleep, sched_yield};
 use std::cell::Cell;
 use std::mem::MaybeUninit;
@@ -72,12 +72,8 @@ pub fn own_id(era: u32) -> u32 {
 
 /// Whether a thread is stopped by a signal or a debugger.
 pub fn is_stopped(thread: u32) -> bool {
-    let mut text = [0; 64];
-    let length = rustix::fs::open(format!("/proc/{thread}/stat"), OFlags::CLOEXEC, Mode::empty())
-        .and_then(|file| rustix::io::read(file, &mut text))
-        .unwrap_or(0);
-    let after_name = text[..length].rsplit(|&byte| byte == b')').next();
-    matches!(after_name, Some([b' ', b'T' | b't', ..]))
+    let status = read_start(format!("/proc/{thread}/stat")).unwrap_or_default();
+    status.rsplit_once(") ").is_some_and(|(_, state)| state.starts_with(['T', 't']))
 }
 
 /// Time since some fixed moment.

@@ -1,6 +1,8 @@
 //! Asks the kernel for transparent huge pages.
 #![allow(unsafe_code)]
 
+use crate::process::read_start;
+
 /// `MADV_COLLAPSE`, from Linux 6.1.
 const COLLAPSE: libc::c_int = 25;
 
@@ -12,9 +14,7 @@ pub struct HugePages {
 
 impl HugePages {
     pub fn if_allowed() -> Option<Self> {
-        let read = |name: &str| {
-            std::fs::read_to_string(format!("/sys/kernel/mm/transparent_hugepage/{name}")).ok()
-        };
+        let read = |name| read_start(format!("/sys/kernel/mm/transparent_hugepage/{name}"));
         // The kernel would collapse pages in spite of this setting.
         read("enabled").filter(|modes| !modes.contains("[never]"))?;
         Some(Self { size: read("hpage_pmd_size")?.trim().parse().ok()? })
@@ -22,9 +22,8 @@ impl HugePages {
 
     /// Moves the memory at an aligned address onto one huge page. Returns whether it is on one now.
     pub fn collapse(self, address: u64) -> bool {
-        let start = std::ptr::without_provenance_mut(address as usize);
         // SAFETY: this advice changes neither a byte nor a mapping. It is what the kernel does by
         // itself where huge pages are always on.
-        unsafe { libc::madvise(start, self.size as usize, COLLAPSE) == 0 }
+        unsafe { libc::syscall(libc::SYS_madvise, address, self.size, COLLAPSE) == 0 }
     }
 }
