@@ -1,43 +1,17 @@
 //! The commands written to `rdma_cm`, and the connection MADs that come from the network.
 #![no_main]
 
+#[path = "../../../crates/management/src/cm/tests/one_address.rs"]
+mod one_address;
+
 use management::cm::{ChannelId, Directory, LocalPort, Manager, Path};
+use one_address::OneAddress;
 use softhca_fuzz::Input;
-use std::net::IpAddr;
 use std::time::{Duration, Instant};
+use wire::NodeId;
 use wire::cm::Message;
-use wire::{Gid, Guid, Mtu, NodeId, PKey};
 
 const IP: [u8; 4] = [192, 0, 2, 1];
-
-struct OneHost;
-
-impl Directory for OneHost {
-    fn port_for_ip(&self, node: NodeId, ip: IpAddr) -> Option<LocalPort> {
-        (ip == IpAddr::from(IP) || ip.is_loopback()).then(|| LocalPort {
-            node,
-            node_guid: Guid(1),
-            number: 1,
-            roce: true,
-            gid: ip.into(),
-            gid_index: 1,
-            pkey: PKey::DEFAULT,
-            pkey_index: 0,
-        })
-    }
-
-    fn port_with_gid(&self, gid: Gid, _: PKey) -> Option<LocalPort> {
-        self.port_for_ip(NodeId(0), gid.to_ip())
-    }
-
-    fn source_for(&self, _: NodeId, _: IpAddr) -> Result<IpAddr, String> {
-        Ok(IP.into())
-    }
-
-    fn path(&self, from: &LocalPort, to: Gid) -> Result<Path, String> {
-        Ok(Path::routed(from.gid, to, Mtu::B1024))
-    }
-}
 
 /// A sound command about identifier `id`, laid out as in `rdma_user_cm.h`.
 fn command(number: u8, id: u32, port_space: u16) -> Vec<u8> {
@@ -69,7 +43,7 @@ fn command(number: u8, id: u32, port_space: u16) -> Vec<u8> {
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let input = &mut Input(bytes);
     let mut now = Instant::now();
-    let mut manager = Manager::new(now, 0);
+    let (mut manager, host) = (Manager::new(now, 0), OneAddress(IP.into()));
     let channels = [ChannelId(0), ChannelId(1)];
     channels.into_iter().for_each(|channel| manager.open(channel, NodeId(0)));
     let port_space = input.choose(&[0x106, 0x111, 0x13f, 0x2]);
@@ -78,7 +52,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         let id = ids[ids.len() - 1 - usize::from(input.byte()) % ids.len()];
         let written = input.mangle(command(number, id, port_space));
         // A new identifier shows in the answer to CREATE_ID, or in an event.
-        if let Ok(response) = manager.execute(channel, &written, &OneHost) {
+        if let Ok(response) = manager.execute(channel, &written, &host) {
             let id = response.bytes.get(if number == 0 { 0..4 } else { 8..12 });
             let id = id.map(|id| u32::from_ne_bytes(id.try_into().unwrap()));
             ids.extend(id.filter(|id| matches!(number, 0 | 12) && !ids.contains(id)));
@@ -112,7 +86,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
                         Ok((transaction, message))
                     );
                 }
-                let _ = manager.receive(&datagram, &OneHost);
+                let _ = manager.receive(&datagram, &host);
             }
         }
         while manager.next_stirred_channel().is_some() {}

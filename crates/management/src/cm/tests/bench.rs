@@ -1,12 +1,13 @@
 //! The two hosts, and what librdmacm would write to each.
 
+use super::one_address::OneAddress;
 use crate::cm::rdma::EventKind;
 use crate::cm::ucma::{abi, command, sockaddr};
 use crate::cm::*;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 use wire::cm::Message;
-use wire::{Gid, Guid, Mtu, NodeId, PKey};
+use wire::{Mtu, NodeId};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 /// Indexes the hosts, which have the addresses 10.0.0.1 and 10.0.0.2.
@@ -16,37 +17,8 @@ pub const SERVER: Side = 1;
 const CHANNEL: ChannelId = ChannelId(1);
 const MEDDLER: ChannelId = ChannelId(2);
 
-struct Network(IpAddr);
-
-impl Directory for Network {
-    fn port_for_ip(&self, node: NodeId, ip: IpAddr) -> Option<LocalPort> {
-        (ip == self.0 || ip.is_loopback()).then(|| LocalPort {
-            node,
-            node_guid: Guid(1),
-            number: 1,
-            roce: true,
-            gid: ip.into(),
-            gid_index: 1,
-            pkey: PKey::DEFAULT,
-            pkey_index: 0,
-        })
-    }
-
-    fn port_with_gid(&self, gid: Gid, _: PKey) -> Option<LocalPort> {
-        self.port_for_ip(NodeId(0), gid.to_ip())
-    }
-
-    fn source_for(&self, _: NodeId, _: IpAddr) -> Result<IpAddr, String> {
-        Ok(self.0)
-    }
-
-    fn path(&self, from: &LocalPort, to: Gid) -> Result<Path, String> {
-        Ok(Path::routed(from.gid, to, Mtu::B1024))
-    }
-}
-
 pub struct Bench {
-    hosts: [(Manager, Network); 2],
+    hosts: [(Manager, OneAddress); 2],
     now: Instant,
     pub random: fastrand::Rng,
     pub loss: f32,
@@ -74,7 +46,7 @@ impl Bench {
             let mut manager = Manager::new(now, number.into());
             manager.open(CHANNEL, NodeId(0));
             manager.open(MEDDLER, NodeId(0));
-            (manager, Network([10, 0, 0, number].into()))
+            (manager, OneAddress([10, 0, 0, number].into()))
         });
         let random = fastrand::Rng::with_seed(0);
         Self { hosts, now, random, loss: 0.0, duplication: 0.0, tamper: |_| {}, sent: Vec::new() }

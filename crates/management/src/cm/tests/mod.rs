@@ -1,6 +1,7 @@
 //! Two hosts on a virtual clock, joined by a link that can lose and repeat MADs.
 
 mod bench;
+mod one_address;
 
 use super::rdma::EventKind::*;
 use super::ucma::{abi, command};
