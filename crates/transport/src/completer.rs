@@ -33,6 +33,9 @@ impl QueuePair {
     fn take_refusal(&mut self, syndrome: Syndrome, in_order: bool, device: &mut impl Device) {
         let (status, cause) = match syndrome {
             Syndrome::NotReady(delay) if in_order => return self.await_receiver(delay, device),
+            Syndrome::SequenceError if std::mem::take(&mut self.requester.gap_is_excused) => {
+                return self.requester.rewind();
+            }
             Syndrome::Ack | Syndrome::NotReady(_) | Syndrome::SequenceError => {
                 return self.recover_from_gap(device);
             }

@@ -5,7 +5,7 @@ use crate::{Device, Span};
 /// Fetches data that a sender has lent instead of sending it.
 pub trait Borrower {
     /// Scatters the sender's memory at `from` over `to`, which is as long in all. The last byte
-    /// lands last. If this returns false, the sender will be asked for the packet again.
+    /// lands last. If this returns false, the packet counts as lost.
     fn fetch(&self, from: Span, to: &[Span]) -> bool;
 }
 

@@ -32,6 +32,7 @@ pub(crate) struct Requester {
     /// Requests in flight that hold one of the responder's read slots.
     pub reads: u8,
     pub timer: Timer,
+    pub gap_is_excused: bool,
     pub feedback: Feedback,
 }
 

@@ -26,7 +26,7 @@ pub(crate) struct Responder {
     /// The current message fills the oldest receive in the queue pair's own queue. One from a shared
     /// queue is moved there first.
     claim: Option<Claim>,
-    /// The peer has been asked to go back, so later packets are dropped in silence until the expected one comes.
+    /// A NAK has gone out, so later packets are dropped in silence until the expected one comes.
     silenced: bool,
     /// The latest atomics' results, for duplicates.
     results: VecDeque<(Psn, u64)>,
@@ -161,7 +161,7 @@ impl QueuePair {
         match taken {
             Taken::Psns(packets) => self.accept(header, packets),
             Taken::NoReceive => self.lack_receive(scope.shared.map(|(srq, _)| srq), device),
-            Taken::NoData => self.responder.silenced = true,
+            Taken::NoData => self.ask_again(Syndrome::SequenceError),
         }
         Ok(())
     }
@@ -220,9 +220,8 @@ impl QueuePair {
             }
         } else if header.psn.since(self.responder.expected) > 0 {
             device.count(Counter::OutOfSequence);
-            if !std::mem::replace(&mut self.responder.silenced, true) {
-                self.responder.replies.verdict =
-                    Some((self.responder.expected, Syndrome::SequenceError));
+            if !self.responder.silenced {
+                self.ask_again(Syndrome::SequenceError);
             }
         } else if let Some(mtu) = arrival.mtu
             && (behind as u32) < arrival.packets()
@@ -269,14 +268,18 @@ impl QueuePair {
         })
     }
 
+    /// Has the peer go back to the expected packet.
+    #[cold]
+    fn ask_again(&mut self, syndrome: Syndrome) {
+        self.responder.replies.verdict = Some((self.responder.expected, syndrome));
+        self.responder.silenced = true;
+    }
+
     #[cold]
     fn lack_receive(&mut self, shared: Option<Srq>, device: &mut impl Device) {
         device.count(Counter::OutOfBuffer);
         if self.config.kind.service().is_reliable() {
-            let delay = RnrDelay(self.attributes.min_rnr_timer);
-            self.responder.replies.verdict =
-                Some((self.responder.expected, Syndrome::NotReady(delay)));
-            self.responder.silenced = true;
+            self.ask_again(Syndrome::NotReady(RnrDelay(self.attributes.min_rnr_timer)));
             self.responder.starved = Some(shared);
         } else {
             self.responder.message = None;

@@ -121,9 +121,9 @@ impl QueuePair {
         }
     }
 
-    /// The peer could not fetch a lent packet: it is sent again, and that is not counted.
-    pub fn send_again(&mut self) {
-        self.requester.rewind();
+    /// The peer could not fetch a lent packet. Its NAK is to follow, and will use up no retry.
+    pub fn excuse_next_gap(&mut self) {
+        self.requester.gap_is_excused = true;
     }
 
     pub(crate) fn await_receiver(&mut self, delay: RnrDelay, device: &mut impl Device) {

@@ -88,12 +88,10 @@ impl State {
         let payload =
             Payload::Lent(Span { address: loan.address, length: loan.length }, &borrowing);
         qp.receive(&Arrival { header, payload, mtu, origin, grh: None }, &mut self.resources);
-        let (lender, failed) = (qp.core.attributes().dest_qp, borrowing.failed.get());
-        let for_good = failed && borrowing.holds();
-        // What came before is acknowledged first, so that the lender goes back no further.
-        self.serve_qp(header.destination);
-        if failed {
-            // If even a hint finds no room, the lender's timeout does its job.
+        self.agenda.touch(qp);
+        if borrowing.failed.get() {
+            let (lender, for_good) = (qp.core.attributes().dest_qp, borrowing.holds());
+            // This goes before the NAK. If it finds no room, that costs the lender a retry.
             frames::send_refusal(&mut self.paths.links[link], lender, for_good);
         }
     }
@@ -103,8 +101,7 @@ impl State {
     pub fn take_refusal(&mut self, link: LinkId, qpn: Qpn, for_good: bool) {
         self.paths.links[link].takes_loans &= !for_good;
         if let Some(qp) = self.qps.get(qpn) {
-            qp.core.send_again();
-            self.agenda.touch(qp);
+            qp.core.excuse_next_gap();
         }
     }
 }

@@ -1,9 +1,10 @@
 //! Two queue pairs joined by an unkind network, on a virtual clock.
 
 use softhca_transport::*;
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::time::Duration;
-use wire::packet::Header;
+use wire::packet::{Header, Operation};
 use wire::{Counter, Key, Mtu, PKey, Psn, Qpn};
 
 pub const KEY: Key = Key(0x4242);
@@ -109,9 +110,10 @@ pub struct Weather {
     pub loss: u32,
     pub duplication: u32,
     pub reordering: u32,
-    /// The chance that the carrier has no room.
+    /// The chance that the carrier has no room, and that a loan cannot be fetched.
     pub refusal: u32,
-    /// The chance that a long packet travels whole, as it does through shared memory.
+    /// The chance that a long packet travels whole, as it does through shared memory. Half of
+    /// those that can be lent are.
     pub whole: u32,
 }
 
@@ -144,6 +146,21 @@ impl Carrier for Outgoing<'_> {
         let room = self.random.u32(..100) >= self.refusal;
         self.packets.extend(room.then(|| (*packet.header, packet.payload.to_vec())));
         room
+    }
+}
+
+/// Stands for the memory of a packet's sender, which starts at [`BASE`].
+struct Lender<'a> {
+    bytes: &'a [u8],
+    /// What was asked for, and where it was to go.
+    fetched: RefCell<Option<(Span, Vec<Span>)>>,
+    refuses: bool,
+}
+
+impl Borrower for Lender<'_> {
+    fn fetch(&self, from: Span, to: &[Span]) -> bool {
+        self.fetched.replace(Some((from, to.to_vec())));
+        !self.refuses
     }
 }
 
@@ -264,12 +281,27 @@ impl World {
         if self.ends[side].qp.should_reply_before(&header) {
             self.transmit(side);
         }
-        let (end, payload) = (&mut self.ends[side], Payload::Carried(payload));
-        end.qp.receive(
-            &Arrival { header: &header, payload, mtu, origin: Origin::default(), grh: None },
-            &mut end.machine,
-        );
+        let can_be_lent = mtu.is_some()
+            && header.service.is_reliable()
+            && matches!(header.operation, Operation::Send | Operation::Write);
+        let refuses = self.happens(self.weather.refusal);
+        let lender = Lender { bytes: payload, fetched: RefCell::default(), refuses };
+        let payload = match can_be_lent && self.happens(50) {
+            true => Payload::Lent(Span { address: BASE, length: payload.len() as u32 }, &lender),
+            false => Payload::Carried(payload),
+        };
+        let arrival =
+            Arrival { header: &header, payload, mtu, origin: Origin::default(), grh: None };
+        let end = &mut self.ends[side];
+        end.qp.receive(&arrival, &mut end.machine);
         end.settle_window(self.now);
+        match lender.fetched.take() {
+            Some(_) if refuses => self.ends[1 - side].qp.excuse_next_gap(),
+            Some((from, to)) => {
+                end.machine.place(&lender.bytes[(from.address - BASE) as usize..], &to)
+            }
+            None => {}
+        }
     }
 
     fn transmit(&mut self, side: usize) {
