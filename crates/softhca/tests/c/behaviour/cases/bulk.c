@@ -54,18 +54,18 @@ CASE_FOR(WAYS, every_length_arrives_intact) {
 }
 
 CASE(a_deep_queue_keeps_its_order) {
-    const enum ibv_wr_opcode opcodes[] = {IBV_WR_SEND, IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ};
     CONNECT(.size = SIZE);
     warm_up();
     ON(B) for (size_t i = 0; i < 8; i++) RECEIVE(.offset = HALF + i * MIB, .length = MIB);
     ON(A) {
         /* Each read must bring what the send left and the write then changed. */
         for (size_t at = HALF; at < HALF + 8 * MIB; at += MIB) {
-            POST(.opcode = opcodes[0], .offset = 1, .length = MIB);
-            POST(.opcode = opcodes[1], .offset = 2, .length = 600 * KIB, .remote_offset = at);
-            POST(.opcode = opcodes[2], .offset = at, .length = MIB, .remote_offset = at);
+            POST(.offset = 1, .length = MIB);
+            POST(.opcode = IBV_WR_RDMA_WRITE, .offset = 2, .length = 600 * KIB,
+                 .remote_offset = at);
+            POST(.opcode = IBV_WR_RDMA_READ, .offset = at, .length = MIB, .remote_offset = at);
         }
-        for (size_t i = 0; i < 8 * COUNT(opcodes); i++) SENT(SUCCESS);
+        for (size_t i = 0; i < 8 * 3; i++) SENT(SUCCESS);
     }
     meet();
     for (size_t at = HALF; at < HALF + 8 * MIB; at += MIB) {
@@ -237,5 +237,6 @@ CASE(only_registered_memory_that_is_busy_moves_to_huge_pages) {
     CHECK_EQUAL(bytes_on_huge_pages(), 0);
     warm_up();
     size_t moved = bytes_on_huge_pages();
-    CHECK_EQUAL(moved, has_huge_pages() ? SIZE - HUGE_PAGE : 0);
+    /* The kernel may refuse some. The region's two ends share theirs with other memory. */
+    CHECK(moved <= SIZE - HUGE_PAGE && (moved > 0) == has_huge_pages());
 }
