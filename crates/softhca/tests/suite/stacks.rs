@@ -107,7 +107,8 @@ fn fio() {
     let job = "fio --ioengine=rdma --port=8998 --bs=64k --size=8m";
     for verb in ["write", "read", "send"] {
         let before = host.bytes_sent();
-        let server = host.run(&format!("{job} --name=server --rw=read --iodepth=16"));
+        // fio has neither flow control nor RNR retries, so each send needs a receive from the start.
+        let server = host.run(&format!("{job} --name=server --rw=read --iodepth=128"));
         let client = format!("{job} --name=client --rw=write --hostname=127.0.0.1 --verb={verb}");
         let (server, client) = host.rdma_pair(server, host.run(&client));
         [&server, &client].into_iter().for_each(assert_clean);

@@ -77,11 +77,11 @@ CASE(repeats) {
 
 /* Holds still, with a send that waits for a receive, until the file "go" appears. */
 CASE(starving) {
+    if (me == A) OK(pthread_setname_np(pthread_self(), "\033[2J\"\n"));
     CONNECT();
     ON(A) {
         struct ibv_dmah_init_attr hints = {.comp_mask = IBV_DMAH_INIT_ATTR_MASK_PH, .ph = 2};
         MADE(ibv_alloc_dmah(context, &hints));
-        OK(pthread_setname_np(pthread_self(), "\033[2J\"\n"));
         POST();
         while (access("go", F_OK) != 0) usleep(1000);
     }
