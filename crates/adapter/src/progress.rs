@@ -65,12 +65,14 @@ impl State {
     /// Takes in all that has been sent so far, so that a verb acts after it, as on hardware.
     #[inline(never)]
     pub fn catch_up(&mut self) {
+        self.resources.placement.catching_up = true;
         // That many batches empty a ring; a peer that keeps sending cannot hold the verb up.
         for _ in 0..8 {
             if !self.progress(Look::Thorough) {
                 break;
             }
         }
+        self.resources.placement.catching_up = false;
     }
 
     /// Checks that a connected queue pair's packet comes from where it should, and says where that

@@ -257,8 +257,15 @@ fn resolve_local(
     }
     let start = sge.address.wrapping_add(offset.into());
     let span = Span { address: region.grant(key, pd, needed, start, length.into())?, length };
-    prepare(device, key, &region, span, needed, region.access.contains(Access::ON_DEMAND))?;
-    Ok(span)
+    let on_demand = region.access.contains(Access::ON_DEMAND);
+    let in_doubt = on_demand || device.is_unattended() && region.kind != RegionKind::Null;
+    match prepare(device, key, &region, span, needed, in_doubt) {
+        // On hardware the data lands in pinned pages that nobody can see. UCX counts on that.
+        Err(_) if !on_demand && needed == Access::LOCAL_WRITE && device.has_vanished(span) => {
+            Ok(Span { address: 0, length })
+        }
+        prepared => prepared.map(|()| span),
+    }
 }
 
 #[inline(always)]
@@ -274,10 +281,13 @@ fn prepare(
     if may_be_unmapped && !device.is_accessible(span, writes) {
         return Err(Denial::Unmapped(key, span.address));
     }
-    if let (true, Some(cpu)) = (writes, region.cpu) {
-        device.steer_to(cpu);
+    if writes {
+        if let Some(cpu) = region.cpu {
+            device.steer_to(cpu);
+        }
+        // Outgoing data may yet find no room, so it is noted once it has left.
+        device.note_traffic(key, span);
     }
-    device.note_traffic(key, span);
     Ok(())
 }
 

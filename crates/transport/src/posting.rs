@@ -61,6 +61,14 @@ impl Entry {
         self.sges.only_key().filter(|_| !self.is_inline)
     }
 
+    /// Those of its bytes that lie at `spans` have left.
+    #[inline(always)]
+    pub fn note_sent(&self, spans: &[Span], device: &mut impl Device) {
+        if let (&[span], Some(key)) = (spans, self.only_key()) {
+            device.note_traffic(key, span);
+        }
+    }
+
     /// Finds a range, given as offset and length, of the request's local bytes.
     #[inline(always)]
     pub fn resolve(

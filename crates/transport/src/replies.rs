@@ -125,6 +125,9 @@ impl QueuePair {
         if !carrier.send(&self.response(&header, span.as_slice())) {
             return false;
         }
+        if let Some(span) = span {
+            device.note_traffic(remote.key, span);
+        }
         self.responder.replies.queue[0].sent = end;
         self.responder.replies.queue.pop_front_if(|_| last);
         true

@@ -180,6 +180,7 @@ impl QueuePair {
         if !carrier.send(&Packet { header, mtu, payload, length, datagram, lent_under }) {
             return Step::NoRoom;
         }
+        entry.note_sent(payload, device);
 
         let requester = &mut self.requester;
         requester.started += usize::from(is_new);
@@ -342,6 +343,9 @@ impl QueuePair {
                 unpolled,
             });
         if taken {
+            if !writes {
+                entry.note_sent(&local, device);
+            }
             self.requester.start_at(psns.1);
             self.finish_oldest(Status::Success, device);
         }

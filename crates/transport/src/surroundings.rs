@@ -48,7 +48,11 @@ pub trait Device {
     fn region(&self, key: Key) -> Option<Region>;
     /// Whether the program still has the memory mapped, so that touching it cannot fault.
     fn is_accessible(&mut self, span: Span, write: bool) -> bool;
-    /// Data is about to move into or out of this part of a region.
+    /// Whether the program has unmapped all of it.
+    fn has_vanished(&self, span: Span) -> bool;
+    /// Whether the program is not waiting for this work, and so may have given up its own buffers.
+    fn is_unattended(&self) -> bool;
+    /// Data moves into or out of this part of a region.
     fn note_traffic(&mut self, key: Key, span: Span);
     /// Data is about to be placed in a region whose DMA handle names this CPU.
     fn steer_to(&mut self, cpu: u16);

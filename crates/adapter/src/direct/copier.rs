@@ -100,6 +100,8 @@ impl Link {
         still_granted: impl Fn() -> bool,
     ) -> bool {
         match *local {
+            // The null region has no parts, and the kernel refuses it.
+            [Span { address: 0, .. }] => false,
             [local] if local.length >= WORTH_SHARING && self.peer != self.home.member => {
                 let revocations = self.ours.lease.revocations();
                 let backwards = self.is_near_start(remote, key);

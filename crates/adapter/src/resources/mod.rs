@@ -167,6 +167,16 @@ impl Device for Resources {
         self.placement.is_accessible(span, write)
     }
 
+    #[cold]
+    fn has_vanished(&self, span: Span) -> bool {
+        self.placement.space.is_vacant(span.address..span.address + u64::from(span.length))
+    }
+
+    #[inline(always)]
+    fn is_unattended(&self) -> bool {
+        self.placement.on_engine || self.placement.catching_up
+    }
+
     #[inline(always)]
     fn note_traffic(&mut self, key: Key, span: Span) {
         if span.length >= heat::COUNTED_FROM {

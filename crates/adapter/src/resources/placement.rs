@@ -15,6 +15,8 @@ pub struct Placement {
     probed: SmallVec<[(Range<u64>, bool); REMEMBERED_PROBES]>,
     /// The engine thread holds the lock. The program's threads are never moved.
     pub on_engine: bool,
+    /// The work is a by-product of a verb that is about something else.
+    pub catching_up: bool,
     /// The CPU that the engine thread is held to, and those that it had before.
     steered: Option<(u16, CpuSet)>,
     /// How many regions name a CPU.
@@ -28,6 +30,7 @@ impl Placement {
             space,
             probed: SmallVec::new(),
             on_engine: false,
+            catching_up: false,
             steered: None,
             hinted_regions: 0,
         })

@@ -120,6 +120,13 @@ impl AddressSpace {
         }
     }
 
+    /// Whether nothing at all is mapped there. It reads the whole list of mappings.
+    pub fn is_vacant(&self, range: Range<u64>) -> bool {
+        let is_apart =
+            |other: &Mapping| other.range.end <= range.start || range.end <= other.range.start;
+        Mapping::list(&self.maps).is_ok_and(|list| list.iter().all(is_apart))
+    }
+
     /// Faults the pages in ahead of their use.
     pub fn prefetch(&self, range: Range<u64>, write: bool) {
         // It is only advice.

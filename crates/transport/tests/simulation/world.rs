@@ -43,6 +43,14 @@ impl Device for Machine {
         true
     }
 
+    fn has_vanished(&self, _: Span) -> bool {
+        false
+    }
+
+    fn is_unattended(&self) -> bool {
+        true
+    }
+
     fn note_traffic(&mut self, _: Key, _: Span) {}
 
     fn steer_to(&mut self, _: u16) {}

@@ -90,6 +90,16 @@ CASE(a_lent_send_waits_for_its_receive_and_fills_its_pieces) {
     ON(B) RECEIVED(LOC_LEN_ERR), expect_anything(HALF, MIB - 1);
 }
 
+CASE(the_null_region_is_not_taken_for_low_addresses) {
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE;
+    uint8_t *low = mmap((void *)MIB, HALF, PROT_READ | PROT_WRITE, flags, -1, 0);
+    CHECK(low != MAP_FAILED);
+    CONNECT(.size = SIZE);
+    uint32_t lkey = MADE(ibv_alloc_null_mr(pd))->lkey;
+    ON(A) DO(SUCCESS, .opcode = IBV_WR_RDMA_READ, .length = HALF - 1, .lkey = lkey);
+    CHECK(*low == 0 && memcmp(low, low + 1, HALF - 1) == 0);
+}
+
 static const enum ibv_wr_opcode WRITES[] = {IBV_WR_RDMA_WRITE, IBV_WR_RDMA_WRITE_WITH_IMM};
 
 CASE_FOR(WRITES, the_last_byte_shows_last) {

@@ -166,6 +166,21 @@ CASE_FOR(LATE_ACCESSES, memory_taken_away_later_fails_the_peer_and_spares_the_ow
     buffer = NULL;
 }
 
+/* UCX does this as it exits. On hardware the data lands in pinned pages that nobody can see. */
+CASE(a_receive_whose_buffer_was_unmapped_swallows_its_message) {
+    CONNECT();
+    ON(B) {
+        uint8_t *pages = map_private(8 * KIB);
+        uint32_t lkey = MADE(ibv_reg_mr(pd, pages, 8 * KIB, IBV_ACCESS_LOCAL_WRITE))->lkey;
+        RECEIVE(.list = &(struct ibv_sge){(uintptr_t)pages + 4 * KIB, 100, lkey}, .count = 1);
+        RECEIVE(.list = &(struct ibv_sge){(uintptr_t)pages + 4 * KIB - 50, 100, lkey}, .count = 1);
+        OK(munmap(pages + 4 * KIB, 4 * KIB));
+    }
+    /* What the program could still see in part is not dropped in silence. */
+    ON(A) DO(SUCCESS, .length = 100), DO(REM_OP_ERR, .length = 100);
+    ON(B) CHECK_EQUAL(RECEIVED(SUCCESS).byte_len, 100), RECEIVED(LOC_PROT_ERR);
+}
+
 CASE(private_memory_stays_private_across_fork) {
     CONNECT(.memory = map_private(SIZE));
     expect_connection_works();
