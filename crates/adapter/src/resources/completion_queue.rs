@@ -3,7 +3,6 @@
 use super::Users;
 use crate::{Adapter, Cookie, Result, require};
 use rustc_hash::FxHashMap;
-
 use transport::{Completion, Slots, Status, limits};
 use wire::Qpn;
 
@@ -12,6 +11,17 @@ pub enum Armed {
     No,
     ForSolicited,
     ForAny,
+}
+
+impl Armed {
+    #[inline(always)]
+    fn is_for(self, completion: &Completion) -> bool {
+        match self {
+            Self::No => false,
+            Self::ForSolicited => completion.solicited || completion.status != Status::Success,
+            Self::ForAny => true,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +46,8 @@ pub struct CompletionQueue {
     /// It has overflowed or failed, and takes no more entries.
     pub broken: bool,
     pub armed: Armed,
+    /// The last poll found it empty, and there has been no event since.
+    pub seems_empty: bool,
     pub cookie: Cookie,
     pub users: Users,
     /// How many entries have ever left the front.
@@ -64,6 +76,7 @@ impl CompletionQueue {
             timestamps,
             broken: false,
             armed: Armed::No,
+            seems_empty: false,
             cookie,
             users: Users::default(),
             popped: 0,
@@ -101,18 +114,25 @@ impl CompletionQueue {
         }
         let timestamp = if self.timestamps { Adapter::clock() } else { 0 };
         *self.entries.push() = Entry { completion, timestamp };
-        match self.armed {
-            Armed::No => Pushed::Quietly,
-            Armed::ForSolicited
-                if !completion.solicited && completion.status == Status::Success =>
-            {
-                Pushed::Quietly
-            }
-            _ => {
-                self.armed = Armed::No;
-                Pushed::Notify
-            }
+        if self.armed.is_for(&completion) { self.fire() } else { Pushed::Quietly }
+    }
+
+    /// An entry that has slipped in since a poll found the queue empty counts as new, as on mlx5.
+    /// UCX polls, then arms, and would sleep for ever.
+    pub fn arm(&mut self, solicited_only: bool) -> Pushed {
+        let narrow = solicited_only && self.armed != Armed::ForAny;
+        self.armed = if narrow { Armed::ForSolicited } else { Armed::ForAny };
+        let mut entries = (0..self.len()).map(|index| &self.entries[index]);
+        if self.seems_empty && entries.any(|entry| self.armed.is_for(&entry.completion)) {
+            return self.fire();
         }
+        Pushed::Quietly
+    }
+
+    #[inline]
+    fn fire(&mut self) -> Pushed {
+        (self.armed, self.seems_empty) = (Armed::No, false);
+        Pushed::Notify
     }
 
     #[cold]

@@ -9,7 +9,7 @@ pub mod shared_queue;
 use crate::home::Home;
 use crate::verbs::queues::FileIdentity;
 use crate::{Cookie, Error, Event, Result};
-use completion_queue::{CompletionQueue, Pushed};
+use completion_queue::{Armed, CompletionQueue, Pushed};
 use heat::Heat;
 use host::memory::SharedBuffers;
 use host::protocol::status::DmaHandleStatus;
@@ -136,6 +136,16 @@ impl Resources {
             }
             !discard
         });
+    }
+
+    pub fn arm(&mut self, cq: Cq, solicited_only: bool) -> Result {
+        let queue = self.cq(cq)?;
+        let (was, cookie, pushed) = (queue.armed, queue.cookie, queue.arm(solicited_only));
+        self.armed_cqs += u32::from(was == Armed::No);
+        if pushed != Pushed::Quietly {
+            self.notify(cq, cookie, pushed);
+        }
+        Ok(())
     }
 
     #[inline(never)]

@@ -3,7 +3,6 @@
 use crate::device::{Locked, State};
 use crate::direct::pace::Look;
 use crate::resources::Resources;
-use crate::resources::completion_queue::Armed;
 use crate::{Adapter, Result};
 use host::courtesy::{Courtesy, Taker};
 use host::shared::Attention;
@@ -153,6 +152,7 @@ impl Adapter {
             queue.pop();
             taken += 1;
         }
+        queue.seems_empty = taken == 0 && wanted > 0;
 
         let polling = &mut state.polling;
         if taken > 0 || worked {
@@ -183,14 +183,7 @@ impl Adapter {
     /// Asks for one [`Event::Completion`](crate::Event::Completion), for the next completion.
     pub fn arm(&self, cq: Cq, solicited_only: bool) -> Result {
         let state = &mut *self.lock();
-        let queue = state.resources.cq(cq)?;
-        let was = queue.armed;
-        queue.armed = if solicited_only && was != Armed::ForAny {
-            Armed::ForSolicited
-        } else {
-            Armed::ForAny
-        };
-        state.resources.armed_cqs += u32::from(was == Armed::No);
+        state.resources.arm(cq, solicited_only)?;
         if !state.polling.waits_briefly {
             state.stop_relying_on_polls();
         }

@@ -141,6 +141,22 @@ CASE(an_armed_cq_raises_one_event_for_a_new_completion) {
     }
 }
 
+/* As on mlx5. UCX polls, then arms, and does not poll again. */
+CASE(a_completion_that_slips_in_between_poll_and_arming_raises_an_event) {
+    CONNECT(.with_channel = true);
+    ON(B) RECEIVE(), expect_no_completion(recv_cq);
+    ON(A) DO(SUCCESS, .length = 0);
+    ON(B) {
+        OK(ibv_req_notify_cq(recv_cq, 1));
+        expect_unreadable(channel->fd);
+        OK(ibv_req_notify_cq(recv_cq, 0));
+        expect_cq_event(&recv_cq);
+        OK(ibv_req_notify_cq(recv_cq, 0));
+        expect_unreadable(channel->fd);
+        RECEIVED(SUCCESS);
+    }
+}
+
 CASE(solicited_only_wakes_for_marked_messages_and_errors) {
     CONNECT(.with_channel = true);
     ON(B) {
