@@ -9,8 +9,10 @@ pub struct Span {
 }
 
 impl Span {
-    /// The bytes at these offsets. The span must not be in the null region.
+    /// The bytes at these offsets. Every part of the null region is at address 0.
+    #[inline]
     pub fn part(self, offsets: std::ops::Range<u32>) -> Self {
-        Self { address: self.address + u64::from(offsets.start), length: offsets.len() as u32 }
+        let address = if self.address == 0 { 0 } else { self.address + u64::from(offsets.start) };
+        Self { address, length: offsets.len() as u32 }
     }
 }

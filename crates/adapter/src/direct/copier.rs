@@ -100,7 +100,7 @@ impl Link {
         still_granted: impl Fn() -> bool,
     ) -> bool {
         match *local {
-            // The null region has no parts, and the kernel refuses it.
+            // The kernel would refuse the null region, so the peer is not troubled.
             [Span { address: 0, .. }] => false,
             [local] if local.length >= WORTH_SHARING && self.peer != self.home.member => {
                 let revocations = self.ours.lease.revocations();

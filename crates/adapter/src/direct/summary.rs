@@ -129,6 +129,10 @@ fn with_psn(cursor: u64, psn: Psn) -> u64 {
     cursor >> 32 << 32 | u64::from(psn.get())
 }
 
+fn lives(cursor: u64) -> u32 {
+    (cursor >> 32) as u32
+}
+
 /// A queue pair's time from RTR until it fails or is reset.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -141,7 +145,7 @@ impl Life {
     /// `board` is that of the queue pair's owner.
     pub fn goes_on(self, board: &Board) -> bool {
         let record = board.qps.get(self.index as usize);
-        record.is_some_and(|record| (record.cursor.load(SeqCst) >> 32) as u32 == self.count)
+        record.is_some_and(|record| lives(record.cursor.load(SeqCst)) == self.count)
     }
 }
 
@@ -161,8 +165,8 @@ impl Published {
     pub fn show(&mut self, qp: &QueuePair, inbound_tag: u32) {
         static STAMPS: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(1);
         if !self.shown.0.receives() || !qp.state().receives() {
-            let lives = (self.record.cursor.load(Relaxed) >> 32).wrapping_add(1);
-            self.record.cursor.store(with_psn(lives << 32, qp.expected_psn()), Release);
+            let next = u64::from(self.life().count.wrapping_add(1));
+            self.record.cursor.store(with_psn(next << 32, qp.expected_psn()), Release);
         }
         self.record.publish(STAMPS.fetch_add(1, Relaxed), Summary::of(qp, inbound_tag).to_words());
         self.shown = (qp.state(), qp.is_established());
@@ -174,7 +178,7 @@ impl Published {
     }
 
     pub fn life(&self) -> Life {
-        Life { index: self.index, count: (self.record.cursor.load(Relaxed) >> 32) as u32 }
+        Life { index: self.index, count: lives(self.record.cursor.load(Relaxed)) }
     }
 
     pub fn withdraw(&self) {

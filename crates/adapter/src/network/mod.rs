@@ -20,7 +20,7 @@ use rustc_hash::FxHashMap;
 use rustix::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
-use transport::{Packet, Path, Span, Spans};
+use transport::{Packet, Path, Spans};
 use wire::capture::Framing;
 use wire::packet::Header;
 use wire::roce::{Envelope, source_port};
@@ -183,13 +183,11 @@ fn take_front(spans: &mut Spans, mut length: u32) -> Spans {
     let mut front = Spans::new();
     while length > 0 {
         let (span, part) = (spans[0], spans[0].length.min(length));
-        front.push(Span { length: part, ..span });
+        front.push(span.part(0..part));
         if part == span.length {
             spans.remove(0);
         } else {
-            // The null region is at address 0 throughout.
-            let address = if span.address == 0 { 0 } else { span.address + u64::from(part) };
-            spans[0] = Span { address, length: span.length - part };
+            spans[0] = span.part(part..span.length);
         }
         length -= part;
     }
