@@ -12,13 +12,15 @@ use std::{env, fs};
 /// rdma-core renames its private version node every few releases; v65 has number 65.
 const PRIVATE_VERSIONS: std::ops::RangeInclusive<u32> = 25..=80;
 
-const SOURCES: [&str; 8] = [
+const SOURCES: [&str; 10] = [
     "Cargo.lock",
     "Cargo.toml",
     "crates/abi",
     "crates/adapter",
-    "crates/host",
+    "crates/os",
     "crates/preload",
+    "crates/protocol",
+    "crates/shm",
     "crates/transport",
     "crates/wire",
 ];

@@ -3,8 +3,8 @@
 use crate::Error;
 use crate::home::Home;
 use crate::routes::Known;
-use host::capture::Capture;
-use host::protocol::LinkKind;
+use os::capture::Capture;
+use protocol::LinkKind;
 use transport::{Packet, Path};
 use wire::Qpn;
 use wire::capture::Framing;

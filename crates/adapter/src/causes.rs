@@ -5,7 +5,7 @@ use crate::direct::summary::Seen;
 use crate::paths::Paths;
 use crate::queue_pairs::Qp;
 use crate::resources::keys;
-use host::protocol::{Reach, Request};
+use protocol::{Reach, Request};
 use std::fmt::Display;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -24,7 +24,7 @@ fn say(line: std::fmt::Arguments<'_>) {
     /// The second up to which earlier lines have used the allowance.
     static SPENT_UNTIL: AtomicU64 = AtomicU64::new(0);
     static SUPPRESSED: AtomicU64 = AtomicU64::new(0);
-    let second = host::thread::now().as_secs() + BURST;
+    let second = os::thread::now().as_secs() + BURST;
     let spend = |spent: u64| (spent < second).then(|| spent.max(second - BURST) + 1);
     if SPENT_UNTIL.fetch_update(Relaxed, Relaxed, spend).is_err() {
         SUPPRESSED.fetch_add(1, Relaxed);
@@ -35,7 +35,7 @@ fn say(line: std::fmt::Arguments<'_>) {
         count => format!("{line} (and {count} more not shown)"),
     };
     // There is nowhere else to say that either of these failed.
-    if std::env::var_os(host::environment::QUIET).is_none() {
+    if std::env::var_os(protocol::environment::QUIET).is_none() {
         let _ =
             rustix::io::write(rustix::stdio::stderr(), format!("softhca: {cause}\n").as_bytes());
     }

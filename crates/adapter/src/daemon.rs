@@ -2,16 +2,14 @@
 
 use crate::home::Home;
 use crate::{Error, ProgramMemory, Result};
-use host::control::{self, Connection};
-use host::doorbell::Doorbell;
-use host::faults::Orders;
-use host::kept::keep;
-use host::protocol::{
-    DeviceDescription, LinkOffer, MemberId, NodeId, QpBlock, Reply, Request, Route,
-};
-use host::shared::Segment;
+use os::control::{self, Connection};
+use os::doorbell::Doorbell;
+use os::kept::keep;
+use protocol::faults::Orders;
+use protocol::{DeviceDescription, LinkOffer, MemberId, NodeId, QpBlock, Reply, Request, Route};
 use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::io::Errno;
+use shm::Segment;
 use wire::Address;
 
 /// Describes the device without opening it.

@@ -10,8 +10,8 @@ use crate::queue_pairs::QueuePairs;
 use crate::resources::Resources;
 use crate::verbs::data::Polling;
 use crate::{ProgramMemory, Result, require};
-use host::lock::{BiasedLock, Guard};
-use host::protocol::{DeviceDescription, PortChange};
+use os::lock::{BiasedLock, Guard};
+use protocol::{DeviceDescription, PortChange};
 use rustix::fd::{AsFd, AsRawFd, RawFd};
 use std::ops::{Deref, DerefMut};
 
@@ -85,7 +85,7 @@ impl Adapter {
         };
         let adapter: &'static Self =
             Box::leak(Box::new(Self { home, pulse, state: BiasedLock::new(state), sockets }));
-        host::memory::admit_peers();
+        shm::admit_peers();
         adapter.lock().obey(orders);
         engine::start(adapter, notices)?;
         Ok(adapter)
@@ -104,7 +104,7 @@ impl Adapter {
 
     /// The clock of completion timestamps, in nanoseconds.
     pub fn clock() -> u64 {
-        host::thread::now().as_nanos() as u64
+        os::thread::now().as_nanos() as u64
     }
 
     #[inline(always)]

@@ -9,13 +9,13 @@
 use crate::device::State;
 use crate::direct::pace::Look;
 use crate::{Adapter, Error, Event, Result};
-use host::control::Connection;
-use host::courtesy::{Courtesy, Taker};
-use host::protocol::Notice;
-use host::shared::Attention;
-use host::thread::now;
+use os::control::Connection;
+use os::courtesy::{Courtesy, Taker};
+use os::thread::now;
+use protocol::Notice;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
+use shm::Attention;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -66,9 +66,9 @@ pub fn start(adapter: &'static Adapter, notices: Connection) -> Result {
         courtesy: Courtesy::default(),
     };
     let identity = &adapter.home.board.identity;
-    host::thread::spawn_deaf("softhca", move || {
-        host::thread::stand_for(identity);
-        host::thread::prefer_prompt_wake_ups();
+    os::thread::spawn_deaf("softhca", move || {
+        identity.assume();
+        os::thread::prefer_prompt_wake_ups();
         if catch_unwind(AssertUnwindSafe(|| engine.run())).is_err() {
             adapter.lock().fail("its engine thread hit a bug in softhca");
         }
@@ -76,7 +76,7 @@ pub fn start(adapter: &'static Adapter, notices: Connection) -> Result {
     .map_err(|error| {
         Error::new(Errno::AGAIN, format!("cannot start the engine thread: {error}"))
     })?;
-    let mut patience = host::thread::Backoff::default();
+    let mut patience = os::thread::Backoff::default();
     while identity.thread().is_none() {
         patience.wait();
     }
@@ -276,7 +276,7 @@ impl Engine {
                     // A forked child closes this descriptor by its number, so it must stay open.
                     std::mem::forget(self.notices.take());
                     if let Some((_, socket)) = &state.home.network {
-                        host::udp::leave_port(socket);
+                        os::udp::leave_port(socket);
                     }
                     state.fail("the fabric's daemon has gone");
                 }

@@ -1,11 +1,11 @@
 //! What never changes about a member, and so needs no lock.
 
-use host::capture::Capture;
-use host::doorbell::Doorbell;
-use host::memory::ProgramMemory;
-use host::protocol::{MemberId, NodeId};
-use host::shared::{Board, FabricPage, Ledger, Segment};
+use os::capture::Capture;
+use os::doorbell::Doorbell;
+use os::memory::ProgramMemory;
+use protocol::{MemberId, NodeId};
 use rustix::fd::OwnedFd;
+use shm::{Board, FabricPage, Ledger, Segment};
 use std::sync::Arc;
 use wire::Counter;
 

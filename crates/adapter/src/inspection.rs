@@ -5,8 +5,8 @@ use crate::device::State;
 use crate::paths::Paths;
 use crate::queue_pairs::Qp;
 use crate::resources::Resources;
-use host::protocol::Reach;
-use host::protocol::status::{Depth, DmaHandleStatus, Objects, QpPeer, QpStatus, RegionStatus};
+use protocol::Reach;
+use protocol::status::{Depth, DmaHandleStatus, Objects, QpPeer, QpStatus, RegionStatus};
 use transport::{Receives, Region};
 use wire::Key;
 

@@ -30,7 +30,7 @@ pub use daemon::describe;
 pub use device::{Adapter, Cookie, Event};
 pub use error::{Error, Result};
 pub use faults::check_call;
-pub use host::memory::ProgramMemory;
+pub use os::memory::ProgramMemory;
 pub use resources::keys::WindowKind;
 pub use verbs::data::{Receiver, Sender};
 pub use verbs::memory::{Backing, Registration};

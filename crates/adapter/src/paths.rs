@@ -10,7 +10,7 @@ use crate::network::Network;
 use crate::queue_pairs::Qp;
 use crate::resources::Resources;
 use crate::routes::Routes;
-use host::protocol::Reach;
+use protocol::Reach;
 
 pub struct Paths {
     pub home: &'static Home,
@@ -80,7 +80,7 @@ impl Paths {
         let Some(thread) = link.board.identity.thread() else { return false };
         !link.has_consumed(qp.sent_upto)
             || link.board.identity.shares_ids_with(&self.home.board.identity)
-                && host::thread::is_stopped(thread)
+                && os::thread::is_stopped(thread)
     }
 
     /// Brings a queue pair in line with its port, and shows it to its peer.

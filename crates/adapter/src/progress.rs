@@ -8,7 +8,7 @@ use crate::home::Home;
 use crate::queue_pairs::Qp;
 use crate::resources::News;
 use crate::routes::Known;
-use host::shared::Withdrawn;
+use shm::Withdrawn;
 use smallvec::SmallVec;
 use std::time::Duration;
 use transport::{Arrival, Cq, Origin, Patience, QpKind, QpState};
@@ -244,7 +244,7 @@ impl State {
     /// Lets the queue pairs' timers run.
     #[inline(never)]
     pub fn tick(&mut self) {
-        let now = host::thread::now();
+        let now = os::thread::now();
         // An answer that has come must not be taken for silence.
         self.progress(Look::Thorough);
         self.agenda.deadline = None;

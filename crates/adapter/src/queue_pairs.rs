@@ -7,7 +7,7 @@ use crate::network::Flow;
 use crate::pool::Pool;
 use crate::resources::Resources;
 use crate::{Cookie, Error, Result};
-use host::protocol::QpBlock;
+use protocol::QpBlock;
 use rustix::io::Errno;
 use smallvec::SmallVec;
 use std::collections::BTreeMap;

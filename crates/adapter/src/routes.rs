@@ -4,7 +4,7 @@
 use crate::daemon::Daemon;
 use crate::home::Home;
 use crate::{Error, Result, require};
-use host::protocol::{DeviceDescription, LinkKind, PortDescription, Reach, Route};
+use protocol::{DeviceDescription, LinkKind, PortDescription, Reach, Route};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use rustix::io::Errno;
 use std::hash::BuildHasher;

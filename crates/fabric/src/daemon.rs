@@ -11,9 +11,9 @@ use crate::ports::SharedPorts;
 use crate::status::RecentErrors;
 use crate::sysfs::Trees;
 use crate::traffic::{Account, Totals};
-use host::control::{Connection, Listener};
-use host::files::FileId;
-use host::protocol::{FabricOptions, MemberId, NodeId};
+use os::control::{Connection, Listener};
+use protocol::files::FileId;
+use protocol::{FabricOptions, MemberId, NodeId};
 use rustc_hash::FxHashMap;
 use rustix::fd::OwnedFd;
 use rustix::io::Errno;
@@ -141,7 +141,7 @@ impl Daemon {
             self.poller.wait(Some(Duration::ZERO), batch).ok()?;
             (!batch.is_empty()).then_some(())
         };
-        if was_asked && host::thread::linger(look).is_some() {
+        if was_asked && os::thread::linger(look).is_some() {
             return Ok(());
         }
         let timeout = self.deadline().map(|due| due.saturating_duration_since(Instant::now()));

@@ -2,8 +2,8 @@
 
 use crate::daemon::{Client, Daemon};
 use crate::requests::Refusal;
-use host::faults::{Fault, Orders, Spec};
-use host::protocol::{MemberId, NodeId, QpBlock};
+use protocol::faults::{Fault, Orders, Spec};
+use protocol::{MemberId, NodeId, QpBlock};
 use rustix::io::Errno;
 
 pub struct Faults {

@@ -5,11 +5,11 @@
 //! the socket, or keeps them until asked and lets a token stand for them.
 
 use crate::poller::{Poller, Source};
-use host::control::Connection;
-use host::files::{DeviceFile, FileId, Operation, Outcome};
-use host::protocol::NodeId;
-use host::protocol::status::Endpoint;
 use management::cm::Datagram;
+use os::control::Connection;
+use protocol::NodeId;
+use protocol::files::{DeviceFile, FileId, Operation, Outcome};
+use protocol::status::Endpoint;
 use rustc_hash::FxHashMap;
 use rustix::fd::OwnedFd;
 use rustix::io::{Errno, Result};

@@ -1,10 +1,10 @@
 //! Counts the MADs that the daemon carries, and writes them to the capture file.
 
 use crate::traffic::{PortTraffic, Volume};
-use host::capture::Capture;
-use host::protocol::{LinkKind, NodeId};
 use management::cm::Path;
 use management::subnet::Observer;
+use os::capture::Capture;
+use protocol::{LinkKind, NodeId};
 use rustc_hash::FxHashMap;
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;

@@ -3,9 +3,9 @@
 use crate::assembly::StartError;
 use crate::journal::{Ends, Journal, envelope_of, source_port_of};
 use crate::traffic::Totals;
-use host::protocol::{MemberId, NodeId, PortDescription, PortState, QpBlock};
-use host::udp::{Receiver, SharedPort, Transmitter, join_group};
 use management::cm::{Datagram, Path};
+use os::udp::{Receiver, SharedPort, Transmitter, join_group};
+use protocol::{MemberId, NodeId, PortDescription, PortState, QpBlock};
 use rustc_hash::FxHashMap;
 use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::io::{Errno, Result};

@@ -1,7 +1,7 @@
 //! Notices that wait for room in a member's socket, as they do while it is stopped.
 
-use host::control::Connection;
-use host::protocol::Notice;
+use os::control::Connection;
+use protocol::Notice;
 use rustix::fd::{AsFd, OwnedFd};
 use rustix::io::Errno;
 use std::collections::VecDeque;
@@ -39,7 +39,7 @@ impl Outbox {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use host::protocol::MemberId;
+    use protocol::MemberId;
 
     #[test]
     fn a_reader_that_stalls_gets_every_notice_in_order() {

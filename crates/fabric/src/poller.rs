@@ -1,7 +1,7 @@
 //! The daemon's epoll set.
 
-use host::files::FileId;
-use host::protocol::MemberId;
+use protocol::MemberId;
+use protocol::files::FileId;
 use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};

@@ -1,7 +1,7 @@
 //! What the daemon needs to know of a fabric's nodes and links, whatever their kind.
 
 use crate::traffic::Volume;
-use host::protocol::{DeviceDescription, NodeId, PortChange, Route};
+use protocol::{DeviceDescription, NodeId, PortChange, Route};
 use rustix::fd::BorrowedFd;
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -54,7 +54,7 @@ pub trait Ports {
     /// Pulls or plugs the cable at a port of the named node, or of the default host.
     fn set_link(&mut self, node: Option<&str>, port: u8, up: bool) -> Result<(), String>;
 
-    /// The index of the interface through which [`Reach::Network`](host::protocol::Reach) goes.
+    /// The index of the interface through which [`Reach::Network`](protocol::Reach) goes.
     fn network_interface(&self) -> Option<u32> {
         None
     }
@@ -69,5 +69,5 @@ pub trait Ports {
 
 /// The description of a node that stands for this machine.
 pub fn host_description() -> String {
-    format!("{} {}", rustix::system::uname().nodename().to_string_lossy(), host::device::NAME)
+    format!("{} {}", rustix::system::uname().nodename().to_string_lossy(), protocol::device::NAME)
 }

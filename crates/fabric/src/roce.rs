@@ -2,8 +2,8 @@
 
 use crate::assembly::StartError;
 use crate::ports::{PortEvent, Ports, host_description};
-use host::interfaces::{self, Interface, Watcher};
-use host::protocol::{
+use os::interfaces::{self, Interface, Watcher};
+use protocol::{
     DeviceDescription, FabricOptions, GidEntry, LinkKind, NodeId, PortChange, PortDescription,
     PortState, Reach, Route,
 };

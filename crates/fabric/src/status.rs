@@ -2,11 +2,11 @@
 
 use crate::daemon::Daemon;
 use crate::traffic::PortTraffic;
-use host::control::Connection;
-use host::protocol::status::{
+use os::control::Connection;
+use protocol::status::{
     ErrorRecord, FabricStatus, NodeStatus, PortStatus, ProcessStatus, Program, Traffic,
 };
-use host::protocol::{LinkKind, NodeId, PortDescription};
+use protocol::{LinkKind, NodeId, PortDescription};
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Instant;
 use wire::{Counter, Gid};

@@ -2,9 +2,9 @@
 
 use crate::journal::Journal;
 use crate::ports::Ports;
-use host::protocol::{NodeId, Reach};
-use host::shared::{Counter, Ledger, Segment};
+use protocol::{NodeId, Reach};
 use rustc_hash::FxHashMap;
+use shm::{Counter, Ledger, Segment};
 use std::ops::{AddAssign, Sub};
 use std::rc::Rc;
 use wire::packet::Header;

@@ -31,7 +31,7 @@ fn serve(options: &Options) -> Result<()> {
     let temporary = temporary
         .canonicalize()
         .with_context(|| format!("cannot use {}; set TMPDIR", temporary.display()))?;
-    host::process::detach()?;
+    os::process::detach()?;
     let listener = stdin().try_clone_to_owned()?.into();
     let null = File::options().read(true).write(true).open("/dev/null")?;
     dup2_stdin(&null)?;

@@ -3,8 +3,8 @@
 use crate::installation::Installation;
 use crate::status::printable;
 use anyhow::{Result, bail};
-use host::control::{Connection, Listener};
-use host::interfaces::{self, Interface};
+use os::control::{Connection, Listener};
+use os::interfaces::{self, Interface};
 use rustix::process::{Resource, getrlimit};
 use std::fs;
 use std::net::IpAddr;
@@ -97,7 +97,7 @@ fn proc_file_system() -> Finding {
 }
 
 fn shared_memory() -> Finding {
-    if let Err(errno) = host::shared::empty_memfd("softhca-doctor") {
+    if let Err(errno) = os::memory::empty_memfd("softhca-doctor") {
         let what = format!("memfd_create fails: {errno}");
         return problem(Verdict::Blocks, what, "allow it in the seccomp profile");
     }
@@ -125,7 +125,7 @@ fn local_sockets() -> Finding {
 
 fn peer_memory() -> Finding {
     const SLOW: &str = "so large transfers are copied twice";
-    if !host::process::copies_by_system_call() {
+    if !os::process::copies_by_system_call() {
         let cure = "allow process_vm_readv and process_vm_writev (Docker: --cap-add SYS_PTRACE)";
         return problem(Verdict::Slows, format!("process_vm_readv is refused, {SLOW}"), cure);
     }

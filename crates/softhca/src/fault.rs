@@ -4,8 +4,8 @@ use crate::lifecycle::{find, refusal};
 use crate::options::FabricName;
 use anyhow::{Context, Result};
 use clap::Args;
-use host::faults::{FORMS, Spec};
-use host::protocol::{Reply, Request};
+use protocol::faults::{FORMS, Spec};
+use protocol::{Reply, Request};
 
 #[derive(Args)]
 pub struct Options {

@@ -2,8 +2,8 @@
 
 use crate::options::{FabricArguments, FabricName};
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use host::control::{Connection, Listener};
-use host::protocol::{FabricOptions, NodeId, Reply, Request};
+use os::control::{Connection, Listener};
+use protocol::{FabricOptions, NodeId, Reply, Request};
 use rustix::fd::{AsFd, BorrowedFd};
 use rustix::io::Errno;
 use std::io::Read;

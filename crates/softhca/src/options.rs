@@ -3,8 +3,8 @@
 use crate::installation::VERSION;
 use anyhow::Context;
 use clap::{Args, ValueEnum};
-use host::faults::{Spec, number};
-use host::protocol::{FabricOptions, LinkKind};
+use protocol::faults::{Spec, number};
+use protocol::{FabricOptions, LinkKind};
 use std::fmt;
 use std::path::PathBuf;
 use wire::Lid;

@@ -6,7 +6,7 @@ use crate::loadable::obstacle;
 use crate::options::{FABRIC_VARIABLE, FabricArguments};
 use anyhow::Result;
 use clap::Args;
-use host::environment;
+use protocol::environment;
 use rustix::fd::{AsFd, OwnedFd};
 use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};

@@ -2,6 +2,6 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    let parsed = text.parse::<host::faults::Spec>();
+    let parsed = text.parse::<protocol::faults::Spec>();
     assert_eq!(parsed, format!(" {text}\n").parse());
 });

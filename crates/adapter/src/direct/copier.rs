@@ -3,9 +3,9 @@
 use super::links::Link;
 use crate::resources::Resources;
 use crate::resources::keys::{self, Found};
-use host::memory::{Direction, PeerMemory};
-use host::shared::{JointCopy, Withdrawn};
-use host::thread::now;
+use os::thread::now;
+use shm::{Direction, PeerMemory};
+use shm::{JointCopy, Withdrawn};
 use std::ops::Range;
 use std::time::Duration;
 use transport::{Device, Span};
@@ -122,7 +122,7 @@ impl Link {
 
     #[inline]
     fn copy_alone(&self, copy: (Direction, &[Span], Span), may_copy: impl Fn() -> bool) -> bool {
-        let caller = (&self.ours.lease, host::thread::own_id(self.home.member.0));
+        let caller = (&self.ours.lease, os::thread::own_id(self.home.member.0));
         self.peer_memory().is_some_and(|memory| {
             memory.copy(self.home.memory, copy, caller, || self.is_alive() && may_copy())
         })

@@ -3,8 +3,8 @@
 use super::links::Link;
 use super::loans::Loan;
 use crate::routes::Known;
-use host::protocol::{LinkKind, Reach};
-use host::shared::ring::{Frame, Label, SLOT_BYTES};
+use protocol::{LinkKind, Reach};
+use shm::ring::{Frame, Label, SLOT_BYTES};
 use transport::{Origin, Packet, Path};
 use wire::grh::{self, Grh};
 use wire::packet::{Header, Operation};

@@ -4,8 +4,8 @@ use super::frames::{self, Content, Envelope};
 use super::links::{Link, LinkId};
 use super::pace::Look;
 use crate::device::State;
-use host::protocol::MemberId;
-use host::shared::ring::Frame;
+use protocol::MemberId;
+use shm::ring::Frame;
 use std::time::Duration;
 use transport::{Arrival, Origin, Payload, Receives};
 use wire::packet::opcode::{RC_ACKNOWLEDGE, RC_SEND_ONLY, RC_WRITE_ONLY};
@@ -188,7 +188,7 @@ impl State {
         if held_since.is_none() && unpolled < BEHIND {
             return false;
         }
-        let now = host::thread::now();
+        let now = os::thread::now();
         let since = *held_since.insert(held_since.map_or(now, |since| since.min(now)));
         let hold = now < since + GRACE && self.paths.links[link].is_alive();
         if hold {

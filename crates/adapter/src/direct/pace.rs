@@ -4,7 +4,7 @@
 //! the sender just before that writes it, and its prefetcher takes the next few. Letting a group
 //! gather first more than doubles the rate, and leaving a second one waiting adds half again.
 
-use host::shared::Inbox;
+use shm::Inbox;
 
 /// The frames that one link may deliver before the others, and the program, get their turn.
 const BATCH: u32 = 64;

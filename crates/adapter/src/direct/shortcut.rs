@@ -11,8 +11,8 @@ use super::turns::Turns;
 use super::views::Views;
 use crate::resources::execute_atomic;
 use crate::resources::keys;
-use host::memory::Direction;
-use host::shared::Attention;
+use shm::Attention;
+use shm::Direction;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use transport::{Access, RegionKind, Shortcut, Span};
@@ -44,9 +44,9 @@ struct Stream {
 
 impl Stream {
     fn note(&mut self, shortcut: &Shortcut<'_>, pushed: u32) -> bool {
-        let now = host::thread::now();
+        let now = os::thread::now();
         let (then, pushed_then) = std::mem::replace(&mut self.last, (now, pushed));
-        let own_frames = 1 + shortcut.length / host::shared::ring::LONGEST_BODY;
+        let own_frames = 1 + shortcut.length / shm::ring::LONGEST_BODY;
         let pipelined =
             self.weight >= STREAM_WEIGHT && pushed.wrapping_sub(pushed_then) > 2 * own_frames;
         // A long copy empties the caches, so the program is slower to post the next request.
@@ -120,7 +120,7 @@ impl Link {
             let direction = if writes { Direction::ToPeer } else { Direction::FromPeer };
             let copied = self.copy((direction, shortcut.local, target), key, still_granted);
             if may_stream {
-                self.shortcuts.stream.last.0 = host::thread::now();
+                self.shortcuts.stream.last.0 = os::thread::now();
             }
             copied
         };

@@ -1,6 +1,6 @@
 //! What a member shows of each connected queue pair, so that its peer can check a request.
 
-use host::shared::{Board, Record};
+use shm::{Board, Record};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use transport::{Access, Pd, QpKind, QpState, QueuePair};
 use wire::{Mtu, PKey, Psn, Qpn};

@@ -3,8 +3,8 @@
 //! Such a program calls no verb while it waits, so it would keep the CPU for a whole time slice
 //! after each of its own writes. The write is the only moment at which it can be made to yield.
 
-use host::shared::Lease;
 use rustix::time::{ClockId, clock_gettime};
+use shm::Lease;
 use std::sync::atomic::Ordering::Relaxed;
 
 #[derive(Default)]

@@ -1,7 +1,7 @@
 //! The peer's shared regions that are mapped here.
 
 use crate::resources::keys::Found;
-use host::memory::View;
+use os::memory::View;
 use rustc_hash::FxHashMap;
 use wire::Key;
 

@@ -7,8 +7,8 @@ mod weather;
 pub use calls::check_call;
 
 use crate::device::State;
-use host::faults::{Fault, Orders, Spec};
-use host::thread::now;
+use os::thread::now;
+use protocol::faults::{Fault, Orders, Spec};
 use transport::{Arrival, Cq, Origin, Payload, QpState, Status};
 use weather::{Fate, Odds, Weather};
 use wire::packet::Header;
@@ -106,7 +106,7 @@ impl State {
             qp.published.catch_up(&mut qp.core);
             qp.core.fail(status, CAUSE.to_owned(), &mut self.resources);
             self.paths.publish(qp);
-            self.paths.links.revoke(host::shared::Withdrawn::Qp(qpn));
+            self.paths.links.revoke(shm::Withdrawn::Qp(qpn));
         }
     }
 

@@ -1,6 +1,6 @@
 //! What becomes of each packet that arrives. It reads no clock, and chance follows the seed.
 
-use host::faults::Chance;
+use protocol::faults::Chance;
 use std::collections::VecDeque;
 use std::time::Duration;
 

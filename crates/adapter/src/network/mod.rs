@@ -15,7 +15,7 @@ use crate::home::Home;
 use crate::routes::Known;
 use crate::{Error, Result};
 use flow::RemoteHost;
-use host::udp::{Receiver, SourcePort, Transmitter};
+use os::udp::{Receiver, SourcePort, Transmitter};
 use rustc_hash::FxHashMap;
 use rustix::fd::OwnedFd;
 use std::sync::Arc;

@@ -4,7 +4,7 @@
 //! twice as long as the copying.
 
 use super::keys::Found;
-use host::memory::HugePages;
+use os::memory::HugePages;
 use rustc_hash::FxHashMap;
 use std::cell::LazyCell;
 use transport::{RegionKind, Span};

@@ -2,8 +2,8 @@
 
 use crate::pool::Pool;
 use crate::{Error, Result, require};
-use host::shared::{Board, Record};
 use rustix::io::Errno;
+use shm::{Board, Record};
 use std::sync::atomic::Ordering::Relaxed;
 use transport::{Access, Bind, Denial, Pd, Region, RegionKind, limits};
 use wire::{Key, Qpn};

@@ -1,7 +1,7 @@
 //! What must hold before data is placed: the memory is still there, and the CPU is the right one.
 
 use crate::{Error, Result};
-use host::memory::AddressSpace;
+use os::memory::AddressSpace;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use smallvec::SmallVec;
 use std::ops::Range;

@@ -1,7 +1,7 @@
 //! Address handles and multicast groups.
 
 use crate::{Adapter, Result, require};
-use host::protocol::{LinkKind, Request};
+use protocol::{LinkKind, Request};
 use transport::{Path, Pd, QpKind, limits};
 use wire::{Address, Gid, Lid, Qpn};
 

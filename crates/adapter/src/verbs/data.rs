@@ -4,8 +4,8 @@ use crate::device::{Locked, State};
 use crate::direct::pace::Look;
 use crate::resources::Resources;
 use crate::{Adapter, Result};
-use host::courtesy::{Courtesy, Taker};
-use host::shared::Attention;
+use os::courtesy::{Courtesy, Taker};
+use shm::Attention;
 use std::time::Duration;
 use transport::{Completion, Cq, QpKind, SendRequest, Sge, Slot, Srq};
 use wire::Qpn;
@@ -172,7 +172,7 @@ impl Adapter {
 
     #[cold]
     fn stand_back(&self, mut state: Locked<'_>) {
-        state.paths.links.nudge(host::thread::now());
+        state.paths.links.nudge(os::thread::now());
         let mut courtesy = state.polling.courtesy;
         drop(state);
         courtesy.offer_cpu();
@@ -195,8 +195,8 @@ impl Adapter {
     pub fn wait_briefly(&self, has_event: impl Fn() -> bool) {
         let long_waits = self.lock().polling.long_waits;
         let is_worth_trying = long_waits < LONG_WAITS || long_waits.is_multiple_of(LONG_WAITS);
-        let until = host::thread::now() + SHORT_WAIT;
-        while is_worth_trying && host::thread::now() < until {
+        let until = os::thread::now() + SHORT_WAIT;
+        while is_worth_trying && os::thread::now() < until {
             let worked = self.lock().take_turn();
             if has_event() {
                 let polling = &mut self.lock().polling;

@@ -5,7 +5,7 @@ use crate::direct::summary::Published;
 use crate::queue_pairs::Qp;
 use crate::resources::{Resources, Users};
 use crate::{Adapter, Cookie, Result, require};
-use host::shared::Withdrawn;
+use shm::Withdrawn;
 use transport::{
     AttributeMask, Attributes, Capacities, Cq, QpConfig, QpKind, QpState, QueuePair, Receives, Xrcd,
 };

@@ -1,9 +1,9 @@
 //! Answers the connection manager's questions from the fabric's ports and the host's addresses.
 
 use crate::ports::SharedPorts;
-use host::interfaces;
-use host::protocol::{LinkKind, NodeId, PortDescription, PortState, Reach};
 use management::cm::{Directory, LocalPort, Path};
+use os::interfaces;
+use protocol::{LinkKind, NodeId, PortDescription, PortState, Reach};
 use std::cell::RefCell;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use wire::{Gid, PKey};

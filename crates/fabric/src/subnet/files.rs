@@ -5,10 +5,10 @@
 //! longer one, which is fetched by an operation; nothing is pushed behind it until then.
 
 use crate::files::{Context, Driver};
-use host::files::{DeviceFile, FileId, Operation, Outcome};
 use management::subnet::Subnet;
 use management::topology::PortId;
 use management::umad::{FileKey, MOST_QUEUED, Umad, UmadError};
+use protocol::files::{DeviceFile, FileId, Operation, Outcome};
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::io::Errno;
 use std::cell::RefCell;
@@ -31,7 +31,7 @@ impl ManagementFiles {
     pub fn new(subnet: Rc<RefCell<Subnet>>) -> Self {
         Self {
             subnet,
-            umad: Umad::new(host::narrow::low_bits),
+            umad: Umad::new(protocol::narrow::low_bits),
             managers: FxHashMap::default(),
             awaiting_fetch: FxHashSet::default(),
             started: Instant::now(),

@@ -2,12 +2,12 @@
 
 use super::directory::{Entry, Listing};
 use crate::traffic::Totals;
-use host::device::Rate;
-use host::device::{self, NAME, PCI_ADDRESS, PCI_BUS};
-use host::files::DeviceFile;
-use host::interfaces;
-use host::protocol::{DeviceDescription, LinkKind, NodeId, PortDescription, PortState};
-use host::shared::Counter;
+use os::interfaces;
+use protocol::device::Rate;
+use protocol::device::{self, NAME, PCI_ADDRESS, PCI_BUS};
+use protocol::files::DeviceFile;
+use protocol::{DeviceDescription, LinkKind, NodeId, PortDescription, PortState};
+use shm::Counter;
 use std::fmt::Display;
 use wire::Gid;
 

@@ -10,7 +10,7 @@ pub use directory::remove_unlocked;
 use crate::ports::Ports;
 use crate::traffic::Totals;
 use directory::{FabricDirectory, Mirror};
-use host::protocol::{DeviceDescription, NodeId};
+use protocol::{DeviceDescription, NodeId};
 use rustc_hash::FxHashMap;
 use std::collections::hash_map::Entry;
 use std::io;

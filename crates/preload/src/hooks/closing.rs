@@ -1,8 +1,8 @@
 //! Wrappers that keep a program from closing the library's descriptors.
 
 use super::{fail, next};
-use host::kept;
 use libc::{c_int, c_long, c_uint, c_void};
+use os::kept;
 use rustix::io::Errno;
 
 /// The linker exports this as `close`.

@@ -3,8 +3,8 @@
 use super::device::File;
 use super::table::{self, Kind};
 use super::{fail, last_errno, line, next, shielded, ucma, umad};
-use host::files::DeviceFile;
 use libc::{c_int, c_ulong, c_void};
+use protocol::files::DeviceFile;
 use rustix::io::{Errno, Result};
 use std::slice;
 
@@ -149,7 +149,7 @@ macro_rules! duplicating {
     ($($name:ident($($argument:ident: $type:ty),*) if $copies:expr $(, onto $target:expr)?;)*) => {$(
         #[unsafe(no_mangle)]
         pub unsafe extern "C-unwind" fn $name(original: c_int, $($argument: $type),*) -> c_int {
-            $(if host::kept::is_kept($target) {
+            $(if os::kept::is_kept($target) {
                 return fail(Errno::BUSY);
             })?
             // SAFETY: the arguments are the program's, under libc's contract.

@@ -4,10 +4,10 @@
 
 use super::table::{self, Kind};
 use super::{errno_to_result, line};
-use host::control::Connection;
-use host::files::{DeviceFile, FileId, Operation, Outcome};
-use host::protocol::{Reply, Request};
 use libc::c_int;
+use os::control::Connection;
+use protocol::files::{DeviceFile, FileId, Operation, Outcome};
+use protocol::{Reply, Request};
 use rustix::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::{Errno, FdFlags, Result, fcntl_setfd, ioctl_fionbio};
@@ -23,7 +23,7 @@ pub struct File {
 impl File {
     pub fn open(device: DeviceFile, flags: c_int) -> Result<c_int> {
         let (_, mut descriptors) =
-            line::call(&Request::Open { node: host::control::node(), device })?;
+            line::call(&Request::Open { node: os::control::node(), device })?;
         let socket = descriptors.pop().ok_or(Errno::IO)?;
         if flags & libc::O_NONBLOCK != 0 {
             ioctl_fionbio(&socket, true)?;

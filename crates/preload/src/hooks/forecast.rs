@@ -3,7 +3,7 @@
 //! Only the program's own commands can make them wrong, so any other command discards them. What
 //! a peer does meanwhile merely seems to happen a moment later.
 
-use host::files::{FileId, Foreseen};
+use protocol::files::{FileId, Foreseen};
 use std::cell::RefCell;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;

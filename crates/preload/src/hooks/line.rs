@@ -1,9 +1,9 @@
 //! Requests to the daemon from any thread, without a lock that `fork` could copy while held.
 
 use super::table::identify;
-use host::control::Connection;
-use host::files::FileId;
-use host::protocol::{Reply, Request};
+use os::control::Connection;
+use protocol::files::FileId;
+use protocol::{Reply, Request};
 use rustix::fd::{AsFd, AsRawFd, OwnedFd};
 use rustix::io::{Errno, Result};
 use rustix::process::{Pid, getpid};
@@ -64,6 +64,6 @@ pub fn gone_is_no_device(errno: Errno) -> Errno {
 }
 
 pub fn refresh_counters() {
-    let request = || Request::RefreshCounters { node: host::control::node() };
+    let request = || Request::RefreshCounters { node: os::control::node() };
     let _ = super::shielded(|| call(&request()).map(drop));
 }

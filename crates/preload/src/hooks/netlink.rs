@@ -5,9 +5,9 @@
 
 use super::table::{self, Kind};
 use super::{fail, line, next, shielded};
-use host::device::{FIRMWARE_VERSION, NAME};
-use host::protocol::{DeviceDescription, LinkKind, PortDescription, Reply, Request};
 use libc::{c_int, c_void, socklen_t};
+use protocol::device::{FIRMWARE_VERSION, NAME};
+use protocol::{DeviceDescription, LinkKind, PortDescription, Reply, Request};
 use rustix::fd::BorrowedFd;
 use rustix::io::{Errno, Result};
 use rustix::net::netlink::SocketAddrNetlink;
@@ -126,8 +126,7 @@ fn serve(socket: BorrowedFd, request: &[u8]) -> Result<()> {
 }
 
 fn answers(kind: u16, attributes: &[u8]) -> Result<Vec<Body>> {
-    let (Reply::Device(device), _) =
-        line::call(&Request::Describe { node: host::control::node() })?
+    let (Reply::Device(device), _) = line::call(&Request::Describe { node: os::control::node() })?
     else {
         return Err(Errno::IO);
     };
@@ -173,7 +172,7 @@ fn describe_port(port: &PortDescription, number: u32) -> Body {
         body.put(Attribute::SmLid, &port.sm_lid.0.to_ne_bytes());
         body.put(Attribute::LidMaskCount, &[port.lid_mask_count]);
     }
-    if let Some(name) = host::interfaces::name_of(first.interface_index) {
+    if let Some(name) = os::interfaces::name_of(first.interface_index) {
         body.put(Attribute::InterfaceIndex, &first.interface_index.to_ne_bytes());
         body.put_text(Attribute::InterfaceName, &name);
     }

@@ -3,9 +3,9 @@
 //! Nothing here allocates: wrappers run in signal handlers, and inside `malloc`.
 
 use super::line;
-use host::device::{PCI_ADDRESS, PCI_BUS};
-use host::files::DeviceFile;
 use libc::{c_char, c_int};
+use protocol::device::{PCI_ADDRESS, PCI_BUS};
+use protocol::files::DeviceFile;
 use std::ffi::CStr;
 use std::io::Write;
 
@@ -120,7 +120,8 @@ fn classify<'a>(mut names: impl DoubleEndedIterator<Item = &'a [u8]> + Clone) ->
 
 fn root() -> Option<&'static [u8]> {
     let mut name = [0; 32];
-    name[..host::environment::ROOT.len()].copy_from_slice(host::environment::ROOT.as_bytes());
+    name[..protocol::environment::ROOT.len()]
+        .copy_from_slice(protocol::environment::ROOT.as_bytes());
     // SAFETY: the name ends in zeros, and libc never frees a value.
     unsafe {
         let value = libc::getenv(name.as_ptr().cast());

@@ -3,8 +3,8 @@
 //! A descriptor can be closed in ways that no wrapper sees, so an entry also holds the file's inode
 //! number, and counts only while that matches.
 
-use host::files::{DeviceFile, FileId};
 use libc::c_int;
+use protocol::files::{DeviceFile, FileId};
 use rustix::fd::BorrowedFd;
 use rustix::io::{Errno, Result};
 use std::sync::atomic::AtomicU64;

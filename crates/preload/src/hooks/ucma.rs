@@ -3,8 +3,8 @@
 use super::device::File;
 use super::{errno_to_result, forecast};
 use crate::verbs::libfabric;
-use host::files::{CommandResult, DeviceFile, Operation};
-use host::process::copy_checked;
+use os::process::copy_checked;
+use protocol::files::{CommandResult, DeviceFile, Operation};
 
 use rustix::io::{Errno, Result};
 

@@ -7,8 +7,8 @@ use super::{buffers, completions, dma_handles, domains, queries, queue_pairs, re
 use super::{requests, shared_queues, windows};
 use abi::*;
 use adapter::{Error, Result};
-use host::device::NAME;
 use libc::{c_char, c_int};
+use protocol::device::NAME;
 use rustix::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::cell::UnsafeCell;
 use std::mem::offset_of;
@@ -150,7 +150,7 @@ pub extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
         adapter::check_call("ibv_open_device")?;
         let events = EventQueue::new()?;
         let command_file = rustix::fs::memfd_create("softhca", rustix::fs::MemfdFlags::CLOEXEC)
-            .map(host::kept::keep)
+            .map(os::kept::keep)
             .map_err(Error::from_system("open the device"))?;
         let context = ibv_context {
             device,

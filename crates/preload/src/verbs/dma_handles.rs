@@ -7,8 +7,8 @@ use super::context::Context;
 use super::object::{Hold, Kind, Object, Owned, Rank, destroy};
 use abi::*;
 use adapter::{Adapter, Error, Result, require};
-use host::protocol::status::DmaHandleStatus;
 use libc::c_int;
+use protocol::status::DmaHandleStatus;
 use rustix::io::Errno;
 use rustix::thread::{CpuSet, sched_getaffinity};
 

@@ -46,7 +46,7 @@ impl EventQueue {
     pub fn new() -> Result<Arc<Self>> {
         let counter = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::SEMAPHORE);
         let counter = counter.map_err(Error::from_system("make a descriptor for events"))?;
-        Ok(Arc::new(Self { counter: host::kept::keep(counter), pending: Mutex::default() }))
+        Ok(Arc::new(Self { counter: os::kept::keep(counter), pending: Mutex::default() }))
     }
 
     /// Does not block if `other` does not.

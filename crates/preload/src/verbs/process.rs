@@ -79,7 +79,7 @@ impl Process {
 
 extern "C" fn start_afresh() {
     GENERATION.fetch_add(1, Relaxed);
-    host::kept::release_all();
+    os::kept::release_all();
     // SAFETY: the pointer is null or leaked.
     let parent = unsafe { CURRENT.swap(null_mut(), AcqRel).as_ref() };
     for socket in parent

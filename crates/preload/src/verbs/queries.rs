@@ -4,9 +4,9 @@ use super::call::{attempt, fill_sized, invalid, known_bits, or_errno, or_minus_o
 use super::context::Context;
 use abi::*;
 use adapter::{Adapter, Result, require};
-use host::protocol::PortDescription;
-use host::{device, narrow};
 use libc::c_int;
+use protocol::PortDescription;
+use protocol::{device, narrow};
 use rustix::io::Errno;
 use std::mem::{MaybeUninit, offset_of};
 use transport::limits;

@@ -1,7 +1,7 @@
 //! The tables that `status` prints and `top` draws.
 
 use super::table::{Table, printable, scaled};
-use host::protocol::status::{Depth, Endpoint, FabricStatus, Objects, ProcessStatus};
+use protocol::status::{Depth, Endpoint, FabricStatus, Objects, ProcessStatus};
 use std::fmt::Display;
 
 /// The longest table in the text form. The JSON form is not cut.

@@ -1,8 +1,9 @@
 //! A fabric as `softhca status` shows it. These names are the keys of its JSON.
 
-use super::{MemberId, NodeId};
+use crate::numbers::MemberId;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
+use wire::NodeId;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FabricStatus {

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::Shareable;
-use crate::protocol::{MemberId, QpBlock};
+use protocol::{MemberId, QpBlock};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 

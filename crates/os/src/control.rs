@@ -3,10 +3,10 @@
 //! A message is one datagram, so it arrives whole or not at all, whoever else is sending. Only
 //! raw system calls are made: nothing here is a cancellation point or can be intercepted.
 
-use crate::environment;
+use crate::memory::empty_memfd;
 use crate::process::peer_credentials;
-use crate::protocol::{NodeId, Reply, Request};
-use crate::shared::empty_memfd;
+use protocol::environment;
+use protocol::{NodeId, Reply, Request};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::io::{Errno, Result, retry_on_intr};

@@ -2,12 +2,11 @@
 #![allow(unsafe_code)]
 
 use crate::process::read_start;
-use crate::shared::Identity;
 use rustix::thread::{Timespec, gettid, nanosleep, sched_yield};
 use std::cell::Cell;
 use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 use std::time::Duration;
 use std::{io, ptr};
 
@@ -28,20 +27,17 @@ pub fn spawn_deaf(name: &str, work: impl FnOnce() + Send + 'static) -> io::Resul
 /// the process id dies at `exec`, and the kernel marks `identity` when it does.
 ///
 /// A process has one such thread, which must not use the C library's robust mutexes.
-pub fn stand_for(identity: &'static Identity) {
+pub fn stand_for(word: &'static AtomicU32) {
     // The kernel's `robust_list_head`, then one entry that points back at it.
     // It is not on the heap, where LeakSanitizer would report it.
     static LIST: [AtomicUsize; 4] = [const { AtomicUsize::new(0) }; 4];
     let [head, entry] = [0, 3].map(|index| LIST[index].as_ptr().expose_provenance());
-    let words = [entry, identity.thread.as_ptr().expose_provenance().wrapping_sub(entry), 0, head];
+    let words = [entry, word.as_ptr().expose_provenance().wrapping_sub(entry), 0, head];
     LIST.iter().zip(words).for_each(|(slot, word)| slot.store(word, Relaxed));
     // SAFETY: the list and the word that it leads to are never freed.
     unsafe { libc::syscall(libc::SYS_set_robust_list, head, 3 * size_of::<usize>()) };
 
-    let namespace = rustix::fs::stat("/proc/self/ns/pid").map_or(0, |stat| stat.st_ino);
-    identity.namespace.store(namespace, Relaxed);
-    identity.address.store(ptr::from_ref(identity).expose_provenance() as u64, Relaxed);
-    identity.thread.store(gettid().as_raw_pid() as u32, Release);
+    word.store(gettid().as_raw_pid() as u32, Release);
 }
 
 /// Asks for short time slices, with which a woken thread need not wait behind one that polls.

@@ -9,10 +9,12 @@ mod lease;
 mod ledger;
 mod link;
 mod owed_ack;
+mod peer_memory;
 pub mod ring;
 mod segment;
 
 // The tests in `tests/interleavings` put loom's atomics in their place.
+use os::thread;
 use std::sync::atomic;
 
 pub use board::{Attention, Board, Identity, Record};
@@ -22,4 +24,5 @@ pub use lease::{Lease, Withdrawn};
 pub use ledger::{Counter, Ledger, Meter, Tally};
 pub use link::{Copying, Inbox, LinkEnd, Outbox, Part};
 pub use owed_ack::OwedAck;
-pub use segment::{Segment, Shareable, empty_memfd};
+pub use peer_memory::{Direction, PeerMemory, admit_peers};
+pub use segment::{Segment, Shareable};

@@ -3,7 +3,7 @@
 
 use super::ring::{Consumer, Frame, Label, Producer, Read, Ring, SLOT_BYTES};
 use super::{JointCopy, Lease, Segment, Shareable};
-use crate::protocol::MemberId;
+use protocol::MemberId;
 use rustix::fd::AsFd;
 use rustix::io::Result;
 use std::ops::Deref;
@@ -165,8 +165,8 @@ impl Inbox {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::shared::empty_memfd;
-    use crate::shared::ring::LONGEST_BODY;
+    use crate::ring::LONGEST_BODY;
+    use os::memory::empty_memfd;
 
     fn length_of(frame: u32) -> u32 {
         [0, 8, 44, 45, 1000, 4097, LONGEST_BODY]

@@ -4,15 +4,15 @@
 
 mod atomic;
 #[allow(dead_code)]
-#[path = "../../src/shared/board.rs"]
+#[path = "../../src/board.rs"]
 mod board;
-#[path = "../../src/shared/joint_copy.rs"]
+#[path = "../../src/joint_copy.rs"]
 mod joint_copy;
 #[allow(dead_code)]
-#[path = "../../src/shared/lease.rs"]
+#[path = "../../src/lease.rs"]
 mod lease;
 #[allow(dead_code)]
-#[path = "../../src/shared/ring.rs"]
+#[path = "../../src/ring.rs"]
 mod ring;
 
 use board::{Attention, Board, Record};
@@ -21,7 +21,7 @@ use lease::Lease;
 use loom::cell::UnsafeCell;
 use loom::thread::{spawn, yield_now};
 use ring::{Consumer, LONGEST_BODY, Label, Producer, Ring, SLOT_BYTES};
-use softhca_host::shared::{Segment, Shareable};
+use softhca_shm::{Segment, Shareable};
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;

@@ -5,13 +5,13 @@
 mod buffers;
 mod huge_pages;
 mod mappings;
+mod memfd;
 mod own;
-mod peer;
 mod view;
 
 pub use buffers::SharedBuffers;
 pub use huge_pages::HugePages;
 pub use mappings::{AddressSpace, Fit};
+pub use memfd::empty_memfd;
 pub use own::ProgramMemory;
-pub use peer::{Direction, PeerMemory, admit_peers};
 pub use view::View;

@@ -4,8 +4,8 @@
 //! destination QP number. Closing a socket would renumber the others, so they are lent, not given.
 
 use super::socket::{self, BUFFER_BYTES, set_option, set_options};
-use crate::protocol::QpBlock;
 use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP, SOL_SOCKET};
+use protocol::QpBlock;
 use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::io::Result;
 use rustix::net::{RecvFlags, getsockname, recv, sockopt};

@@ -5,6 +5,7 @@
 
 use super::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use super::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
+use super::thread;
 use wire::{Key, Qpn};
 
 /// In place of a thread id: the copy is into mapped memory, where nothing can stop it.
@@ -98,9 +99,9 @@ impl Lease {
         }
         // This makes a stopped thread harmless.
         self.iovecs[1].store(SPOILT, SeqCst);
-        let mut patience = crate::thread::Backoff::default();
+        let mut patience = thread::Backoff::default();
         while self.holder.load(Acquire) == holder && is_alive() {
-            if patience.wait() && thread != UNSTOPPABLE && crate::thread::is_stopped(thread) {
+            if patience.wait() && thread != UNSTOPPABLE && thread::is_stopped(thread) {
                 return;
             }
         }

@@ -1,7 +1,7 @@
 //! Copies to and from another process by system call.
 #![allow(unsafe_code)]
 
-use crate::shared::{Identity, Lease};
+use crate::{Identity, Lease};
 use rustix::process::{PTracer, set_ptracer};
 use smallvec::{SmallVec, smallvec};
 use std::sync::atomic::Ordering::Relaxed;
@@ -24,6 +24,16 @@ impl Direction {
 pub fn admit_peers() {
     // It fails where there is no Yama to ask.
     let _ = set_ptracer(PTracer::Any);
+}
+
+impl Identity {
+    /// Makes the calling thread the member's face.
+    pub fn assume(&'static self) {
+        let namespace = rustix::fs::stat("/proc/self/ns/pid").map_or(0, |stat| stat.st_ino);
+        self.namespace.store(namespace, Relaxed);
+        self.address.store(std::ptr::from_ref(self).expose_provenance() as u64, Relaxed);
+        os::thread::stand_for(&self.thread);
+    }
 }
 
 /// The proof that `process_vm_readv` and `process_vm_writev` reach a peer.
@@ -71,7 +81,7 @@ impl PeerMemory {
     /// Returns whether every byte moved. `own_thread` is the calling thread's id.
     pub fn copy(
         self,
-        _: super::ProgramMemory,
+        _: os::memory::ProgramMemory,
         (direction, local, remote): (Direction, &[Span], Span),
         (lease, own_thread): (&Lease, u32),
         still_granted: impl Fn() -> bool,

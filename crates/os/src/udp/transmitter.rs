@@ -4,7 +4,7 @@
 use super::ancillary::{Control, Name, message};
 use super::socket::{checked, set_option};
 use super::source_ports::{SourcePort, SourcePorts};
-use crate::protocol::QpBlock;
+use protocol::QpBlock;
 use rustix::fd::{AsFd, AsRawFd};
 use rustix::io::{Errno, Result, retry_on_intr};
 use smallvec::SmallVec;

@@ -1,8 +1,9 @@
 //! A typed mapping of a memfd.
 #![allow(unsafe_code)]
 
+use os::memory::empty_memfd;
 use rustix::fd::{AsFd, OwnedFd};
-use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+use rustix::fs::ftruncate;
 use rustix::io::Result;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 use std::ops::Deref;
@@ -22,11 +23,6 @@ pub struct Segment<T: Shareable>(NonNull<T>);
 unsafe impl<T: Shareable> Send for Segment<T> {}
 // SAFETY: as above.
 unsafe impl<T: Shareable> Sync for Segment<T> {}
-
-/// A memfd for [`Segment::map`] to size.
-pub fn empty_memfd(name: &str) -> Result<OwnedFd> {
-    memfd_create(name, MemfdFlags::CLOEXEC)
-}
 
 impl<T: Shareable> Segment<T> {
     /// Makes a new segment, and the descriptor by which others map it.

@@ -1,7 +1,7 @@
 //! Memory that softhca allocates for the program, which peers can therefore map.
 #![allow(unsafe_code)]
 
-use crate::shared::empty_memfd;
+use crate::memory::empty_memfd;
 use rustix::fd::OwnedFd;
 use rustix::fs::{FallocateFlags, fallocate, ftruncate};
 use rustix::io::{Errno, Result};

@@ -1,0 +1,13 @@
+//! What softhca needs from the operating system.
+
+pub mod capture;
+pub mod control;
+pub mod courtesy;
+pub mod doorbell;
+pub mod interfaces;
+pub mod kept;
+pub mod lock;
+pub mod memory;
+pub mod process;
+pub mod thread;
+pub mod udp;
