@@ -15,7 +15,8 @@ from typing import IO
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 MICROSECONDS, MILLIONS_PER_SECOND, GIGABYTES_PER_SECOND = "µs", "M/s", "GB/s"
-SMALLER_IS_BETTER = {MICROSECONDS, "ms", "s"}
+NANOSECONDS, MEBIBYTES = "ns", "MiB"
+SMALLER_IS_BETTER = {NANOSECONDS, MICROSECONDS, "ms", "s", MEBIBYTES, "% of a core"}
 TIMEOUT = 120
 
 # Makes one run and returns its figure.
@@ -34,6 +35,7 @@ class Row:
     ours: Measurement
     # The peer at each of its settings, by label. The best in each round counts.
     peers: dict[str, Measurement]
+    # Ratios to the peer; or, in a row that has none, figures in its unit.
     floor: float | None = None
     goal: float | None = None
 
@@ -55,22 +57,49 @@ class Row:
         rounds = sorted((one_round() for _ in range(repeats)), key=lambda row: row[0] / row[2])
         return rounds[repeats // 2]
 
-    def reaches(self, ratio: float, target: float) -> bool:
-        return ratio <= target if self.unit in SMALLER_IS_BETTER else ratio >= target
+    def reaches(self, figure: float, target: float) -> bool:
+        return figure <= target if self.unit in SMALLER_IS_BETTER else figure >= target
+
+    def judge(self, figure: float, suffix: str) -> list[str]:
+        """The cells for the floor, the goal, and which of them the figure reaches."""
+        cells, verdict = [], "" if self.floor is None else "neither"
+        for name, target in ("floor", self.floor), ("goal", self.goal):
+            bound = "≤" if self.unit in SMALLER_IS_BETTER else "≥"
+            cells.append("" if target is None else f"{bound} {target:g}{suffix}")
+            if target is not None and self.reaches(figure, target):
+                verdict = name
+        return [*cells, verdict]
 
     def report(self, repeats: int, alone: bool) -> str:
         if alone or not self.peers:
-            return f"| {self.work} | {self.alone(repeats):.4g} {self.unit} | | | | | |"
+            ours = self.alone(repeats)
+            targets = ["", "", ""] if self.peers else self.judge(ours, f" {self.unit}")
+            return table_line([self.work, f"{ours:.4g} {self.unit}", "", "", *targets])
         ours, label, peer = self.compare(repeats)
         ratio = ours / peer
         cells = [self.work, f"{ours:.3g} {self.unit}", f"{peer:.3g} ({label})", f"{ratio:.2f}x"]
-        verdict = "" if self.floor is None else "neither"
-        for name, target in ("floor", self.floor), ("goal", self.goal):
-            bound = "≤" if self.unit in SMALLER_IS_BETTER else "≥"
-            cells.append("" if target is None else f"{bound} {target:g}x")
-            if target is not None and self.reaches(ratio, target):
-                verdict = name
-        return f"| {' | '.join([*cells, verdict])} |"
+        return table_line([*cells, *self.judge(ratio, "x")])
+
+    def report_against(self, repeats: int, other: Path) -> str:
+        """Each build's median figure, and the median of the rounds' ratios."""
+        builds = [os.environ["SOFTHCA"], str(other.resolve())]
+        figures: list[list[float]] = [[], []]
+        try:
+            for number in range(repeats):
+                # Going first may help or harm, so the two take turns.
+                for side in number % 2, 1 - number % 2:
+                    os.environ["SOFTHCA"] = builds[side]
+                    figures[side].append(self.ours())
+        finally:
+            os.environ["SOFTHCA"] = builds[0]
+        cells = [self.work, *(f"{median(side):.4g} {self.unit}" for side in figures)]
+        ratios = [ours / theirs for ours, theirs in zip(*figures, strict=True) if theirs]
+        better = "lower" if self.unit in SMALLER_IS_BETTER else "higher"
+        return table_line([*cells, f"{median(ratios):.2f}x" if ratios else "", better])
+
+
+def table_line(cells: list[str]) -> str:
+    return "".join(f"| {cell} " if cell else "| " for cell in cells) + "|"
 
 
 def prepare(softhca: Path | None) -> None:

@@ -1,4 +1,4 @@
-"""perftest under softhca, and ucx_perftest, as measurements."""
+"""perftest and scale.c under softhca, and ucx_perftest, as measurements."""
 
 import re
 from dataclasses import dataclass
@@ -8,12 +8,15 @@ from measure import (
     MICROSECONDS,
     MILLIONS_PER_SECOND,
     Measurement,
+    compiled,
     free_port,
+    output,
     pair,
     pinned,
 )
 
-# Both programs print bandwidth in MiB/s.
+RUN = '"$SOFTHCA" run --'
+# perftest and ucx_perftest print bandwidth in MiB/s.
 MIB_IN_GB = 2**20 / 1e9
 
 
@@ -75,3 +78,9 @@ def ucx(options: str, unit: str, settings: str, ends: Ends = ONE_HOST) -> Measur
         }[unit]
 
     return run
+
+
+def scale(arguments: str, factor: float = 1) -> Measurement:
+    return lambda: (
+        factor * float(output(f"{RUN} {compiled('scale.c', '-pthread -libverbs')} {arguments}"))
+    )

@@ -3,9 +3,14 @@
  *     scale send|write|post SIZE COUNT SGES POOL THREADS QPS    messages a second, in millions
  *     scale register SIZE COUNT                                 microseconds for each region
  *     scale connect COUNT                                       microseconds for each pair of QPs
+ *     scale loop COUNT THREADS      messages a second, in millions, each thread sending to itself
+ *     scale bounce COUNT            microseconds for a message between two CQs of one thread
+ *     scale echo COUNT QPS          replies a second, in millions, from a thread with a CQ for each QP
+ *     scale idle COUNT PEERS        nanoseconds for an empty poll
  *
- * Traffic goes to a child process. Buffers start at odd addresses, and walk through POOL bytes, so
- * that a large pool is never in the cache. `post` writes with ibv_wr_*. Each thread has QPS pairs.
+ * In the first form, traffic goes to a child process. Buffers start at odd addresses, and walk
+ * through POOL bytes, so that a large pool is never in the cache. `post` writes with ibv_wr_*. Each
+ * thread has QPS pairs. In the last four forms, messages are sends of 8 bytes.
  */
 #include <err.h>
 #include <infiniband/verbs.h>
@@ -29,12 +34,13 @@ struct lane {
     struct ibv_cq *cq;
     struct ibv_srq *srq;
     struct ibv_qp **qps;
+    struct ibv_sge outgoing, incoming; /* for short sends */
 };
 
 static struct ibv_pd *pd;
 static struct ibv_mr *mr, peer_mr;
 static const char *mode;
-static size_t size, count, sges = 1, pool, threads, qps;
+static size_t size, count, sges = 1, pool, threads, qps, peers;
 
 static double seconds(void)
 {
@@ -151,12 +157,48 @@ static void swap(int socket, const void *ours, void *theirs, size_t length)
     NEED(read(socket, theirs, length) == (ssize_t)length);
 }
 
-static double traffic(void)
+static void meet(int socket)
+{
+    char step = 0;
+    swap(socket, &step, &step, 1);
+}
+
+/* Returns 1 in the parent and 0 in the child, and gives each its end of a socket. */
+static int split(int *socket)
 {
     int sockets[2];
     NEED(!socketpair(AF_UNIX, SOCK_SEQPACKET, 0, sockets));
-    int is_sender = fork() > 0, socket = sockets[is_sender];
-    close(sockets[!is_sender]);
+    pid_t child = fork();
+    NEED(child >= 0);
+    int is_parent = child > 0;
+    *socket = sockets[is_parent];
+    close(sockets[!is_parent]);
+    return is_parent;
+}
+
+static struct ibv_qp *connect_through(int socket, struct lane *lane)
+{
+    uint32_t peer;
+    struct ibv_qp *qp = create_qp(lane);
+    swap(socket, &qp->qp_num, &peer, sizeof peer);
+    connect_qp(qp, peer);
+    return qp;
+}
+
+/* Returns the seconds that the threads took. */
+static double run_threads(struct lane *lanes, void *(*work)(void *))
+{
+    double start = seconds();
+    for (size_t i = 0; i < threads; i++)
+        NEED(!pthread_create(&lanes[i].thread, NULL, work, &lanes[i]));
+    for (size_t i = 0; i < threads; i++)
+        pthread_join(lanes[i].thread, NULL);
+    return seconds() - start;
+}
+
+static double traffic(void)
+{
+    int socket, is_sender = split(&socket);
     open_device();
     mr = NEED(ibv_reg_mr(pd, memset(map(pool + size), 1, pool + size), pool + size, RIGHTS));
     swap(socket, mr, &peer_mr, sizeof *mr);
@@ -164,22 +206,12 @@ static double traffic(void)
     for (struct lane *lane = lanes; lane < lanes + threads; lane++) {
         *lane = create_lane();
         lane->qps = NEED(calloc(qps, sizeof *lane->qps));
-        for (size_t i = 0; i < qps; i++) {
-            uint32_t peer;
-            lane->qps[i] = create_qp(lane);
-            swap(socket, &lane->qps[i]->qp_num, &peer, sizeof peer);
-            connect_qp(lane->qps[i], peer);
-        }
+        for (size_t i = 0; i < qps; i++)
+            lane->qps[i] = connect_through(socket, lane);
     }
-    char step = 0;
-    swap(socket, &step, &step, 1);
-    double start = seconds();
-    for (size_t i = 0; i < threads; i++)
-        NEED(!pthread_create(&lanes[i].thread, NULL, is_sender ? send_all : receive_all, &lanes[i]));
-    for (size_t i = 0; i < threads; i++)
-        pthread_join(lanes[i].thread, NULL);
-    double took = seconds() - start;
-    swap(socket, &step, &step, 1);
+    meet(socket);
+    double took = run_threads(lanes, is_sender ? send_all : receive_all);
+    meet(socket);
     if (!is_sender)
         exit(0);
     wait(NULL);
@@ -215,15 +247,203 @@ static double connection(void)
     return (seconds() - start) / count * 1e6;
 }
 
+static void offer_short(struct lane *lane)
+{
+    struct ibv_recv_wr *bad, request = {.sg_list = &lane->incoming, .num_sge = 1};
+    NEED(!ibv_post_srq_recv(lane->srq, &request, &bad));
+}
+
+/* A lane for short sends, with its receives posted. Its bytes are on a page of their own. */
+static struct lane create_short_lane(size_t qp_count)
+{
+    struct lane lane = create_lane();
+    struct ibv_mr *page = NEED(ibv_reg_mr(pd, map(4096), 4096, RIGHTS));
+    lane.outgoing = (struct ibv_sge){(uintptr_t)page->addr, 8, page->lkey};
+    lane.incoming = (struct ibv_sge){(uintptr_t)page->addr + 2048, 8, page->lkey};
+    lane.qps = NEED(calloc(qp_count, sizeof *lane.qps));
+    for (size_t i = 0; i < 2 * DEPTH; i++)
+        offer_short(&lane);
+    return lane;
+}
+
+static void send_short(struct lane *lane, size_t qp)
+{
+    struct ibv_send_wr *bad, request = {.sg_list = &lane->outgoing, .num_sge = 1, .opcode = IBV_WR_SEND};
+    NEED(!ibv_post_send(lane->qps[qp], &request, &bad));
+}
+
+/* Polls once, and returns how many messages came. */
+static size_t receive_short(struct lane *lane)
+{
+    struct ibv_wc done[16];
+    size_t messages = 0;
+    for (int i = 0, found = ibv_poll_cq(lane->cq, 16, done); i < found; i++) {
+        NEED(done[i].status == IBV_WC_SUCCESS);
+        if (done[i].opcode == IBV_WC_RECV)
+            offer_short(lane), messages++;
+    }
+    return messages;
+}
+
+static void await_short(struct lane *lane)
+{
+    while (!receive_short(lane))
+        continue;
+}
+
+static void join(struct ibv_qp *one, struct ibv_qp *other)
+{
+    connect_qp(one, other->qp_num);
+    connect_qp(other, one->qp_num);
+}
+
+/* In batches, so that neither queue can fill. */
+static void *send_to_self(void *lane)
+{
+    enum { BATCH = DEPTH / 4 };
+    for (size_t sent = 0, received = 0; sent < count;) {
+        for (size_t i = 0; i < BATCH; i++, sent++)
+            send_short(lane, 0);
+        while (received < sent)
+            received += receive_short(lane);
+    }
+    return NULL;
+}
+
+static double loop(void)
+{
+    open_device();
+    struct lane lanes[threads];
+    for (struct lane *lane = lanes; lane < lanes + threads; lane++) {
+        *lane = create_short_lane(1);
+        join(lane->qps[0] = create_qp(lane), create_qp(lane));
+    }
+    return threads * count / run_threads(lanes, send_to_self) / 1e6;
+}
+
+static double bounce(void)
+{
+    open_device();
+    struct lane ends[] = {create_short_lane(1), create_short_lane(1)};
+    join(ends[0].qps[0] = create_qp(&ends[0]), ends[1].qps[0] = create_qp(&ends[1]));
+    double start = seconds();
+    for (size_t i = 0; i < count; i++) {
+        send_short(&ends[i % 2], 0);
+        await_short(&ends[1 - i % 2]);
+    }
+    return (seconds() - start) / count * 1e6;
+}
+
+static void answer(int socket, size_t requests)
+{
+    struct lane lanes[qps];
+    for (struct lane *lane = lanes; lane < lanes + qps; lane++) {
+        *lane = create_short_lane(1);
+        lane->qps[0] = connect_through(socket, lane);
+    }
+    meet(socket);
+    while (requests)
+        for (struct lane *lane = lanes; lane < lanes + qps; lane++)
+            for (size_t due = receive_short(lane); due; due--, requests--)
+                send_short(lane, 0);
+    meet(socket);
+}
+
+/* The client has one CQ. It asks on every QP, and then waits for all the replies. */
+static double echo(void)
+{
+    NEED(qps <= DEPTH);
+    size_t rounds = count / qps;
+    int socket, is_client = split(&socket);
+    open_device();
+    if (!is_client)
+        answer(socket, rounds * qps), exit(0);
+    struct lane lane = create_short_lane(qps);
+    for (size_t i = 0; i < qps; i++)
+        lane.qps[i] = connect_through(socket, &lane);
+    meet(socket);
+    double start = seconds();
+    for (size_t round = 0; round < rounds; round++) {
+        for (size_t i = 0; i < qps; i++)
+            send_short(&lane, i);
+        for (size_t replies = 0; replies < qps;)
+            replies += receive_short(&lane);
+    }
+    double took = seconds() - start;
+    meet(socket);
+    wait(NULL);
+    return rounds * qps / took / 1e6;
+}
+
+/* Connects, and trades one message. */
+static void greet(int socket, struct lane *lane, size_t qp)
+{
+    lane->qps[qp] = connect_through(socket, lane);
+    meet(socket);
+    send_short(lane, qp);
+    await_short(lane);
+    meet(socket);
+}
+
+static double idle(void)
+{
+    int sockets[peers];
+    for (size_t i = 0; i < peers; i++) {
+        if (split(&sockets[i]))
+            continue;
+        /* So that each peer sees its own socket close when the parent ends. */
+        for (size_t earlier = 0; earlier < i; earlier++)
+            close(sockets[earlier]);
+        open_device();
+        struct lane lane = create_short_lane(1);
+        greet(sockets[i], &lane, 0);
+        exit(read(sockets[i], &(char){0}, 1));
+    }
+    open_device();
+    struct lane lane = create_short_lane(peers);
+    for (size_t i = 0; i < peers; i++)
+        greet(sockets[i], &lane, i);
+    usleep(100000); /* for the peers' threads to fall asleep */
+    double start = seconds();
+    for (size_t i = 0; i < count; i++)
+        reap(&lane);
+    double took = seconds() - start;
+    for (size_t i = 0; i < peers; i++)
+        close(sockets[i]), wait(NULL);
+    return took / count * 1e9;
+}
+
+static const struct {
+    const char *name;
+    double (*measure)(void);
+    size_t *arguments[7];
+} MODES[] = {
+    {"send", traffic, {&size, &count, &sges, &pool, &threads, &qps}},
+    {"write", traffic, {&size, &count, &sges, &pool, &threads, &qps}},
+    {"post", traffic, {&size, &count, &sges, &pool, &threads, &qps}},
+    {"register", registration, {&size, &count}},
+    {"connect", connection, {&count}},
+    {"loop", loop, {&count, &threads}},
+    {"bounce", bounce, {&count}},
+    {"echo", echo, {&count, &qps}},
+    {"idle", idle, {&count, &peers}},
+};
+
 int main(int argc, char **argv)
 {
-    size_t *numbers[] = {&size, &count, &sges, &pool, &threads, &qps};
-    mode = argc > 2 ? argv[1] : "";
-    int connects = *mode == 'c', registers = *mode == 'r';
-    if (argc != (connects ? 3 : registers ? 4 : 8))
-        errx(2, "see the head of scale.c for its arguments");
-    for (int i = 2; i < argc; i++)
-        *numbers[i - 2 + connects] = strtoull(argv[i], NULL, 0);
-    NEED(sges <= MOST_SGES);
-    printf("%g\n", connects ? connection() : registers ? registration() : traffic());
+    mode = argc > 1 ? argv[1] : "";
+    for (size_t i = 0; i < sizeof MODES / sizeof *MODES; i++) {
+        int given = 2;
+        size_t *const *next = MODES[i].arguments;
+        if (strcmp(mode, MODES[i].name) != 0)
+            continue;
+        while (*next && given < argc)
+            **next++ = strtoull(argv[given++], NULL, 0);
+        if (*next || given < argc)
+            break;
+        NEED(sges <= MOST_SGES);
+        printf("%g\n", MODES[i].measure());
+        return 0;
+    }
+    errx(2, "see the head of scale.c for its arguments");
 }

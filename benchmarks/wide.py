@@ -11,7 +11,6 @@ from measure import (
     MILLIONS_PER_SECOND,
     Measurement,
     Row,
-    compiled,
     free_port,
     output,
     pair,
@@ -19,10 +18,9 @@ from measure import (
     start,
 )
 from network import linked
-from programs import Ends, perftest, ucx
+from programs import RUN, Ends, perftest, scale, ucx
 
 GIB = 2**30
-RUN = '"$SOFTHCA" run --'
 # Process ids from another namespace mean nothing, so process_vm_* cannot be used.
 APART = "unshare --map-current-user --pid --kill-child"
 UNITS = {"lat": MICROSECONDS, "rate": MILLIONS_PER_SECOND, "bw": GIGABYTES_PER_SECOND}
@@ -46,12 +44,6 @@ def wire(name: str, line: str, note: str = "", options: str = "") -> Row:
         return perftest(line, unit, Ends(ends.address, ends.server, ends.client, fabric))
 
     return row(name, f"`{line}`, between hosts{note}", unit, linked(between))
-
-
-def scale(arguments: str, factor: float = 1) -> Measurement:
-    return lambda: (
-        factor * float(output(f"{RUN} {compiled('scale.c', '-pthread -libverbs')} {arguments}"))
-    )
 
 
 def traffic(name: str, work: str, mode: str, size: int, **shape: int) -> Row:
@@ -180,6 +172,18 @@ ROWS = [
         traffic(f"qps-{mode}-{n}", f"{mode.title()}, 8 B, in turn on {n:,} QPs", mode, 8, qps=n)
         for mode in ("send", "write")
         for n in (100, 10_000)
+    ),
+    row(
+        "cqs-bounce",
+        "Send latency, 8 B, between two CQs of one thread",
+        MICROSECONDS,
+        scale("bounce 1000000"),
+    ),
+    row(
+        "cqs-echo",
+        "Replies, 8 B, from one thread to 64 QPs with a CQ each",
+        MILLIONS_PER_SECOND,
+        scale("echo 1000000 64"),
     ),
     row(
         "register-small",

@@ -12,14 +12,16 @@ use std::{env, fs};
 /// rdma-core renames its private version node every few releases; v65 has number 65.
 const PRIVATE_VERSIONS: std::ops::RangeInclusive<u32> = 25..=80;
 
-const SOURCES: [&str; 10] = [
+const SOURCES: [&str; 12] = [
     "Cargo.lock",
     "Cargo.toml",
     "crates/abi",
-    "crates/adapter",
+    "crates/device",
     "crates/os",
+    "crates/ports",
     "crates/preload",
     "crates/protocol",
+    "crates/runtime",
     "crates/shm",
     "crates/transport",
     "crates/wire",

@@ -84,3 +84,12 @@ pub fn with_defaults(options: FabricOptions) -> FabricOptions {
     let implied = if has_subnet { LinkKind::InfiniBand } else { LinkKind::Roce };
     FabricOptions { link: options.link.or(Some(implied)), ..options }
 }
+
+pub fn create_arena() -> Result<shm::Arena, StartError> {
+    shm::Arena::create().map_err(|errno| match errno {
+        rustix::io::Errno::FBIG => StartError::Options(
+            "the fabric's shared memory is one sparse file, so its daemon needs `ulimit -f unlimited`".into(),
+        ),
+        errno => errno.into(),
+    })
+}

@@ -1,6 +1,6 @@
 //! The event loop, and what keeps a fabric alive.
 
-use crate::assembly::{StartError, assemble, open_journal, with_defaults};
+use crate::assembly::{StartError, assemble, create_arena, open_journal, with_defaults};
 use crate::faults::Faults;
 use crate::files::{Context, Drivers, Files};
 use crate::journal::Journal;
@@ -8,12 +8,14 @@ use crate::members::Members;
 use crate::network::Network;
 use crate::poller::{Poller, Ready, Serial, Source};
 use crate::ports::SharedPorts;
+use crate::refusal::Refusal;
 use crate::status::RecentErrors;
 use crate::sysfs::Trees;
 use crate::traffic::{Account, Totals};
-use os::control::{Connection, Listener};
+use os::control::{Connection, Listener, PROMPT_ANSWER};
 use protocol::files::FileId;
-use protocol::{FabricOptions, MemberId, NodeId};
+use protocol::status::Program;
+use protocol::{FabricOptions, MemberId, NodeId, Request};
 use rustc_hash::FxHashMap;
 use rustix::fd::OwnedFd;
 use rustix::io::Errno;
@@ -31,7 +33,14 @@ pub(crate) struct Client {
     pub connection: Connection,
     /// A program that `run` started, or one of its descendants, holds the other end.
     pub attached: bool,
-    pub member: Option<MemberId>,
+    /// With the program as it was when it joined, for it may be gone before its last words are read.
+    pub member: Option<(MemberId, Program)>,
+}
+
+impl Client {
+    pub fn member_id(&self) -> Option<MemberId> {
+        self.member.as_ref().map(|(member, _)| *member)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -91,7 +100,7 @@ impl Daemon {
             trees: Trees::new(parent)?,
             ports,
             drivers,
-            members: Members::new(Totals::new(journal.clone()))?,
+            members: Members::new(create_arena()?, Totals::new(journal.clone()))?,
             faults: Faults::new(options.seed),
             journal,
             files: Files::default(),
@@ -141,7 +150,7 @@ impl Daemon {
             self.poller.wait(Some(Duration::ZERO), batch).ok()?;
             (!batch.is_empty()).then_some(())
         };
-        if was_asked && os::thread::linger(look).is_some() {
+        if was_asked && os::wait::linger(PROMPT_ANSWER, look).is_some() {
             return Ok(());
         }
         let timeout = self.deadline().map(|due| due.saturating_duration_since(Instant::now()));
@@ -181,7 +190,6 @@ impl Daemon {
             Source::Ports => self.ports.borrow_mut().refresh(),
             Source::Network => self.receive_from_network(),
             Source::Client(serial) => self.serve(serial),
-            Source::Notices(member) => self.members.flush_notices(member),
             Source::File(file) => self.receive_messages(file),
             Source::Process(_) => {}
         }
@@ -208,7 +216,17 @@ impl Daemon {
     }
 
     pub(crate) fn disconnect(&mut self, serial: Serial) {
-        if let Some(Client { member: Some(member), .. }) = self.clients.remove(&serial) {
+        self.members.forget_abandoned_inspections();
+        if let Some(Client { member: Some((member, program)), connection, .. }) =
+            self.clients.remove(&serial)
+        {
+            let reports =
+                std::iter::from_fn(|| connection.try_receive().ok()).take(MOST_MESSAGES_AT_ONCE);
+            for (request, _) in reports {
+                if let Request::Report { cause } = request {
+                    self.errors.record(program.clone(), cause);
+                }
+            }
             let owed = self.members.account(member).and_then(Account::owed_ack);
             if let (Some(network), Some((envelope, header))) = (&mut self.network, owed) {
                 network.send_packet(envelope, &header, &[], &mut self.members.totals);
@@ -224,10 +242,13 @@ impl Daemon {
     }
 
     /// Makes the network deliver what the members now own and subscribe to.
-    pub(crate) fn align_network(&mut self) -> rustix::io::Result<()> {
+    pub(crate) fn align_network(&mut self) -> Result<(), Refusal> {
         let Some(network) = &mut self.network else { return Ok(()) };
-        network.steer(self.members.owners())?;
-        network.join_only(&self.members.groups())
+        network.steer(self.members.owners()).map_err(|errno| {
+            let blocks = self.members.owners().count();
+            Refusal::new(errno, format!("the kernel cannot steer packets to the fabric's {blocks} blocks of QP numbers: {errno}"))
+        })?;
+        Ok(network.join_only(&self.members.groups())?)
     }
 
     fn receive_from_network(&mut self) {

@@ -1,7 +1,7 @@
 //! Keeps the fabric's faults, and passes them on to the members that they are for.
 
 use crate::daemon::{Client, Daemon};
-use crate::requests::Refusal;
+use crate::refusal::Refusal;
 use protocol::faults::{Fault, Orders, Spec};
 use protocol::{MemberId, NodeId, QpBlock};
 use rustix::io::Errno;
@@ -100,7 +100,7 @@ impl Daemon {
             _ => None,
         };
         let fits = |client: &Client| {
-            client.member.filter(|&member| {
+            client.member_id().filter(|&member| {
                 pid.is_none_or(|pid| client.connection.peer_pid() == pid)
                     && node.is_none_or(|node| self.members.node_of(member) == Some(node))
                     && qp.is_none_or(|qp| {

@@ -1,6 +1,5 @@
 //! The daemon's epoll set.
 
-use protocol::MemberId;
 use protocol::files::FileId;
 use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
@@ -19,7 +18,6 @@ pub enum Source {
     Network,
     Client(Serial),
     Process(Serial),
-    Notices(MemberId),
     File(FileId),
 }
 
@@ -30,9 +28,8 @@ impl Source {
             Self::Ports => (1, 0),
             Self::Client(serial) => (2, serial),
             Self::Process(serial) => (3, serial),
-            Self::Notices(member) => (4, member.0),
-            Self::File(file) => (5, file.0),
-            Self::Network => (6, 0),
+            Self::File(file) => (4, file.0),
+            Self::Network => (5, 0),
         };
         EventData::new_u64(kind << 32 | u64::from(number))
     }
@@ -44,8 +41,7 @@ impl Source {
             1 => Self::Ports,
             2 => Self::Client(number),
             3 => Self::Process(number),
-            4 => Self::Notices(MemberId(number)),
-            5 => Self::File(FileId(number)),
+            4 => Self::File(FileId(number)),
             _ => Self::Network,
         }
     }
@@ -76,11 +72,6 @@ impl Poller {
     pub fn await_room(&self, descriptor: impl AsFd, source: Source, wanted: bool) {
         let room = if wanted { EventFlags::OUT } else { EventFlags::empty() };
         let _ = epoll::modify(&self.epoll, descriptor, source.pack(), EventFlags::IN | room);
-    }
-
-    /// Reports each time that a full socket gains room.
-    pub fn watch_room(&self, descriptor: impl AsFd, source: Source) -> Result<()> {
-        epoll::add(&self.epoll, descriptor, source.pack(), EventFlags::OUT | EventFlags::ET)
     }
 
     /// For a descriptor that another process may hold too, which closing would not remove.

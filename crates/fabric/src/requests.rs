@@ -3,39 +3,22 @@
 use crate::assembly::contradiction;
 use crate::daemon::{Client, Daemon, Lifetime};
 use crate::files::Context;
-use crate::outbox::Enclosures;
 use crate::poller::Serial;
+use crate::refusal::Refusal;
 use crate::status::program_behind;
 use protocol::files::{DeviceFile, FileId, Operation};
 use protocol::{DeviceDescription, FabricOptions, MemberId, NodeId, Reply, Request};
 use rustix::fd::{AsFd, OwnedFd};
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
-use std::rc::Rc;
 use std::time::Instant;
 
-/// Why a request fails.
-#[derive(Debug)]
-pub struct Refusal {
-    errno: Errno,
-    cause: String,
-}
+/// No newcomer is admitted without this many descriptors to spare, so that `status` and `down` get in.
+const SPARE_DESCRIPTORS: usize = 4;
 
-impl Refusal {
-    pub fn new(errno: Errno, cause: impl Into<String>) -> Self {
-        Self { errno, cause: cause.into() }
-    }
-}
-
-impl From<Errno> for Refusal {
-    fn from(errno: Errno) -> Self {
-        Self::new(errno, format!("the fabric's daemon failed: {errno}"))
-    }
-}
-
-type Answer = Result<(Reply, Enclosures), Refusal>;
+type Answer = Result<(Reply, Option<OwnedFd>), Refusal>;
 
 fn plain(reply: Reply) -> Answer {
-    Ok((reply, Vec::new()))
+    Ok((reply, None))
 }
 
 impl Daemon {
@@ -44,30 +27,45 @@ impl Daemon {
         let Some(client) = self.clients.get(&serial) else { return };
         let answer = match client.connection.try_receive() {
             Ok((Request::Down, _)) => return self.lifetime = Lifetime::Over,
+            Ok((Request::Report { cause }, _)) if let Some((_, program)) = &client.member => {
+                return self.errors.record(program.clone(), cause);
+            }
             Ok((request, descriptors)) => self.answer(serial, request, descriptors),
             Err(Errno::AGAIN) => return,
             Err(errno @ Errno::MFILE) => Err(errno.into()),
             Err(_) => return self.disconnect(serial),
         };
-        let (reply, enclosures) = answer.unwrap_or_else(|Refusal { errno, cause }| {
-            (Reply::Refused { errno: errno.raw_os_error(), cause }, Vec::new())
-        });
+        let (reply, enclosure) = answer.unwrap_or_else(|refusal| (refusal.into(), None));
         self.publish();
         // A client waits for each reply, so only a broken one lets its socket fill.
-        let descriptors: Vec<_> = enclosures.iter().map(AsFd::as_fd).collect();
+        let descriptors: Vec<_> = enclosure.iter().map(AsFd::as_fd).collect();
         if self.client(serial).connection.try_send(&reply, &descriptors).is_err() {
             self.disconnect(serial);
         }
     }
 
     fn answer(&mut self, serial: Serial, request: Request, descriptors: Vec<OwnedFd>) -> Answer {
+        let is_newcomer = matches!(
+            request,
+            Request::Describe { .. }
+                | Request::Join { .. }
+                | Request::Attach { .. }
+                | Request::Open { .. }
+                | Request::RefreshCounters { .. }
+        );
+        if is_newcomer && self.member(serial).is_err() {
+            let connection = &self.client(serial).connection;
+            (0..SPARE_DESCRIPTORS)
+                .map(|_| fcntl_dupfd_cloexec(connection, 0))
+                .collect::<Result<Vec<_>, _>>()?;
+        }
         match request {
             Request::Describe { node } => plain(Reply::Device(self.describe(node)?)),
-            Request::Join { node } => self.join(serial, node, descriptors),
+            Request::Join { node } => self.join(serial, node),
             Request::TakeQpBlock => {
                 let member = self.member(serial)?;
                 let block = self.members.take_block(member)?;
-                self.align_network()?;
+                self.align_network().inspect_err(|_| self.members.give_back_block(member))?;
                 plain(Reply::QpBlock(block))
             }
             Request::TakeOrders => {
@@ -80,26 +78,37 @@ impl Daemon {
                     .as_ref()
                     .map(|file| fcntl_dupfd_cloexec(file, 0))
                     .transpose()?;
-                Ok((Reply::Orders(orders), file.map(Rc::new).into_iter().collect()))
+                Ok((Reply::Orders(orders), file))
             }
             Request::Fault { spec, node, pid } => {
                 self.inject(spec, node.as_deref(), pid)?;
                 plain(Reply::Done)
             }
             Request::OpenNetwork => self.open_network(serial),
-            Request::Link { peer } => {
+            Request::TakeNotice => {
                 let member = self.member(serial)?;
-                let (offer, enclosures) = self.members.link(member, peer)?;
-                Ok((Reply::Link(offer), enclosures))
+                let notice = self.members.take_notice(member)?;
+                Ok(notice.map_or((Reply::Done, None), |(notice, socket)| {
+                    (Reply::Notice(notice), socket)
+                }))
             }
-            Request::Route { address } => {
+            Request::Routes { addresses } => {
                 let member = self.member(serial)?;
-                plain(Reply::Route(self.members.route(member, &address, &*self.ports.borrow())?))
+                let ports = self.ports.borrow();
+                let routes =
+                    addresses.iter().map(|address| self.members.route(member, address, &*ports));
+                plain(Reply::Routes(routes.collect::<Result<_, _>>()?))
             }
-            Request::Subscribe { port, group } | Request::Unsubscribe { port, group } => {
+            Request::Subscribe(subscription) => {
                 let member = self.member(serial)?;
-                let subscribed = matches!(request, Request::Subscribe { .. });
-                self.members.set_subscribed(member, port, group, subscribed)?;
+                self.members.set_subscribed(member, subscription, true);
+                self.align_network()
+                    .inspect_err(|_| self.members.set_subscribed(member, subscription, false))?;
+                plain(Reply::Done)
+            }
+            Request::Unsubscribe(subscription) => {
+                let member = self.member(serial)?;
+                self.members.set_subscribed(member, subscription, false);
                 self.align_network()?;
                 plain(Reply::Done)
             }
@@ -136,14 +145,15 @@ impl Daemon {
         self.ports.borrow().describe(node).ok_or_else(missing)
     }
 
-    fn join(&mut self, serial: Serial, node: NodeId, descriptors: Vec<OwnedFd>) -> Answer {
+    fn join(&mut self, serial: Serial, node: NodeId) -> Answer {
         self.describe(node)?;
         if self.client(serial).member.is_some() {
             return Err(Errno::ISCONN.into());
         }
-        let (member, enclosures) = self.members.join(&self.poller, node, descriptors)?;
-        self.client(serial).member = Some(member);
-        Ok((Reply::Joined { member }, enclosures))
+        let arena = fcntl_dupfd_cloexec(self.members.arena(), 0)?;
+        let (member, client) = (self.members.join(node)?, self.client(serial));
+        client.member = Some((member, program_behind(&client.connection)));
+        Ok((Reply::Joined { member }, Some(arena)))
     }
 
     fn open_network(&mut self, serial: Serial) -> Answer {
@@ -151,7 +161,7 @@ impl Daemon {
         let Some(network) = &mut self.network else { return plain(Reply::Done) };
         let (interface, socket) = (network.interface(), network.admit(member)?);
         self.align_network()?;
-        Ok((Reply::Network { interface }, vec![Rc::new(socket)]))
+        Ok((Reply::Network { interface }, Some(socket)))
     }
 
     fn attach(
@@ -192,7 +202,7 @@ impl Daemon {
             self.files.remove(file);
             return Err(errno.into());
         }
-        Ok((Reply::Done, vec![Rc::new(descriptor)]))
+        Ok((Reply::Done, Some(descriptor)))
     }
 
     fn operate(&mut self, file: FileId, operation: Operation) -> Answer {
@@ -212,6 +222,6 @@ impl Daemon {
 
     fn member(&mut self, serial: Serial) -> Result<MemberId, Refusal> {
         let outsider = || Refusal::new(Errno::NOTCONN, "the process has not joined the fabric");
-        self.client(serial).member.ok_or_else(outsider)
+        self.client(serial).member_id().ok_or_else(outsider)
     }
 }

@@ -63,7 +63,7 @@ impl Daemon {
         self.refresh_counters();
         let mut processes: Vec<_> = (self.clients.values())
             .filter_map(|client| {
-                let member = client.member?;
+                let member = client.member_id()?;
                 let (node, traffic) = self.members.traffic(member)?;
                 let program = program_behind(&client.connection);
                 Some(ProcessStatus {

@@ -2,14 +2,14 @@
 
 use crate::journal::Journal;
 use crate::ports::Ports;
-use protocol::{NodeId, Reach};
+use protocol::{Lane, MemberId, NodeId, Reach};
 use rustc_hash::FxHashMap;
-use shm::{Counter, Ledger, Segment};
+use shm::{Arena, Ledger, Meter, Segment, Table};
 use std::ops::{AddAssign, Sub};
 use std::rc::Rc;
 use wire::packet::Header;
 use wire::roce::Envelope;
-use wire::{Address, GlobalRoute};
+use wire::{Address, Counter, GlobalRoute};
 
 /// An amount of traffic. Bytes are payload only.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -91,14 +91,27 @@ struct Reading {
 /// A member's ledger, and how much of it is already in the totals.
 pub struct Account {
     ledger: Segment<Ledger>,
+    /// For each lane.
+    tables: Vec<Table<Meter>>,
     counts: Counts,
     meters: FxHashMap<Address, u16>,
     readings: Vec<Reading>,
 }
 
 impl Account {
-    pub fn new(ledger: Segment<Ledger>) -> Self {
-        Self { ledger, counts: [0; _], meters: FxHashMap::default(), readings: Vec::new() }
+    pub fn new(arena: &Arena, member: MemberId) -> rustix::io::Result<Self> {
+        Ok(Self {
+            ledger: arena.ledger(member)?,
+            tables: (0..Lane::COUNT as u8).map(|lane| arena.meters(member, Lane(lane))).collect(),
+            counts: [0; _],
+            meters: FxHashMap::default(),
+            readings: Vec::new(),
+        })
+    }
+
+    /// The members that its channels lead to.
+    pub fn receivers(&self) -> impl Iterator<Item = MemberId> {
+        self.ledger.channels.iter().map(|(_, member)| MemberId(member as u32))
     }
 
     pub fn owed_ack(&self) -> Option<(Envelope, Header)> {
@@ -141,22 +154,37 @@ impl Account {
         traffic
     }
 
-    /// Moves what the member has counted since last time into `totals` and `ports`.
-    pub fn settle(&mut self, node: NodeId, totals: &mut Totals, ports: &mut dyn Ports) {
+    /// Moves what the member has counted in its `lanes` since last time into `totals` and `ports`.
+    pub fn settle(
+        &mut self,
+        node: NodeId,
+        lanes: impl Iterator<Item = Lane> + Clone,
+        totals: &mut Totals,
+        ports: &mut dyn Ports,
+    ) {
         for (&counter, seen) in Counter::ALL.iter().zip(&mut self.counts) {
-            let count = self.ledger.counter(counter).get();
+            let count: u64 =
+                lanes.clone().map(|lane| self.ledger.counter(lane, counter).get()).sum();
             if count != *seen {
                 totals.add_count(node, counter, count.saturating_sub(*seen));
                 *seen = count;
             }
         }
-        for (reading, index) in self.readings.iter_mut().zip(0..=u16::MAX) {
-            let meter = self.ledger.meter(index);
-            let sent = Volume { packets: meter.sent_packets.get(), bytes: meter.sent_bytes.get() }
-                - reading.sent;
-            let returned =
-                Volume { packets: meter.returned_packets.get(), bytes: meter.returned_bytes.get() }
-                    - reading.returned;
+        let tables = &mut self.tables[..lanes.count()];
+        if tables.iter_mut().any(|table| table.extend_to(self.readings.len()).is_err()) {
+            // The meters keep their counts for the next try.
+            return;
+        }
+        for (index, reading) in self.readings.iter_mut().enumerate() {
+            let (mut sent, mut returned) = (Volume::default(), Volume::default());
+            for meter in tables.iter().map(|table| &table[index]) {
+                sent += Volume { packets: meter.sent_packets.get(), bytes: meter.sent_bytes.get() };
+                returned += Volume {
+                    packets: meter.returned_packets.get(),
+                    bytes: meter.returned_bytes.get(),
+                };
+            }
+            let (sent, returned) = (sent - reading.sent, returned - reading.returned);
             if (sent, returned) == Default::default() {
                 continue;
             }

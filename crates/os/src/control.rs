@@ -19,9 +19,12 @@ use serde::de::DeserializeOwned;
 use smallvec::SmallVec;
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
+use std::time::Duration;
 
 /// A longer message travels in a memfd, as the datagram's last descriptor.
 const LONGEST_INLINE: usize = 4096;
+/// The daemon mostly answers, and a program in a run of requests asks again, within this time.
+pub const PROMPT_ANSWER: Duration = Duration::from_micros(100);
 const INLINE: u8 = 0;
 const IN_MEMFD: u8 = 1;
 const ANCILLARY_SPACE: usize = rustix::cmsg_space!(ScmRights(8));
@@ -90,13 +93,6 @@ impl Connection {
         self.collect(RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT)
     }
 
-    /// Like [`try_receive`](Self::try_receive), but if this process has no room for a message's
-    /// descriptors, it gets the message without them instead of `MFILE`.
-    pub fn try_salvage<T: DeserializeOwned>(&self) -> Result<(T, Vec<OwnedFd>)> {
-        let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
-        self.collect_or(flags, Ok(()))
-    }
-
     /// Like [`try_receive`](Self::try_receive), but leaves the message in the socket.
     pub fn try_peek<T: DeserializeOwned>(&self) -> Result<(T, Vec<OwnedFd>)> {
         self.collect(RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT | RecvFlags::PEEK)
@@ -115,7 +111,7 @@ impl Connection {
 
     /// Waits a moment, without sleeping, for a message or for the other end to close.
     pub fn linger(&self) {
-        crate::thread::linger(|| self.is_readable().then_some(()));
+        crate::wait::linger(PROMPT_ANSWER, || self.is_readable().then_some(()));
     }
 
     pub fn is_readable(&self) -> bool {
@@ -149,14 +145,6 @@ impl Connection {
     }
 
     fn collect<T: DeserializeOwned>(&self, flags: RecvFlags) -> Result<(T, Vec<OwnedFd>)> {
-        self.collect_or(flags, Err(Errno::MFILE))
-    }
-
-    fn collect_or<T: DeserializeOwned>(
-        &self,
-        flags: RecvFlags,
-        without_room: Result<()>,
-    ) -> Result<(T, Vec<OwnedFd>)> {
         let mut bytes = [0; LONGEST_INLINE];
         let mut space = [MaybeUninit::uninit(); ANCILLARY_SPACE];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
@@ -170,8 +158,7 @@ impl Connection {
             }
         }
         if received.flags.contains(ReturnFlags::CTRUNC) {
-            without_room?;
-            descriptors.clear();
+            return Err(Errno::MFILE);
         }
         let message = match &bytes[..received.bytes] {
             [] => return Err(Errno::CONNRESET),

@@ -2,8 +2,6 @@
 
 pub mod capture;
 pub mod control;
-pub mod courtesy;
-pub mod doorbell;
 pub mod interfaces;
 pub mod kept;
 pub mod lock;
@@ -11,3 +9,4 @@ pub mod memory;
 pub mod process;
 pub mod thread;
 pub mod udp;
+pub mod wait;

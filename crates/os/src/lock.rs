@@ -6,20 +6,24 @@
 //! favour, with a system call that puts a memory barrier into the favourite's instruction stream.
 #![allow(unsafe_code)]
 
-use crate::thread::Backoff;
+use crate::{thread, wait};
 use rustix::thread::{MembarrierCommand, membarrier};
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, compiler_fence};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, compiler_fence};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 /// By then the favour has saved several times what ending it costs.
 const TURNS_FOR_FAVOUR: u32 = 2048;
+/// A running thread may pass one that waits, which spares both a wake-up, but only for this long.
+const LONGEST_PASSING: Duration = Duration::from_millis(1);
 const SEATS: usize = 32;
 /// The seat that no thread has.
 const NOBODY: usize = 0;
+const TAKEN_TWICE: &str = "a thread has asked for a lock that it holds";
 
 /// Belongs to one thread for good, so that a former favourite's late store harms no other.
 #[derive(Default)]
@@ -28,15 +32,32 @@ struct Seat {
     inside: AtomicBool,
 }
 
+impl Seat {
+    fn is_occupied_by(&self, thread: usize) -> bool {
+        self.thread.load(Relaxed) == thread && self.inside.load(Relaxed)
+    }
+}
+
 /// The last thread to have come through the mutex, and how often it has in a row.
 #[derive(Default)]
 struct Streak(usize, u32);
 
+static HAS_BARRIER: AtomicBool = AtomicBool::new(false);
+
+/// Until this is called, every lock is a plain mutex. It is slow once a process has several threads.
+pub fn allow_favourites() {
+    HAS_BARRIER.store(membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok(), Relaxed);
+}
+
+/// A panic does not poison it: that is for its user to record.
 pub struct BiasedLock<T> {
     favourite: AtomicUsize,
     seats: [Seat; SEATS],
-    has_barrier: bool,
+    /// The thread that holds the mutex, or 0.
+    holder: AtomicUsize,
     waiting: AtomicU32,
+    /// Since when no waiting thread has got in, in nanoseconds.
+    waiting_since: AtomicU64,
     mutex: Mutex<Streak>,
     value: UnsafeCell<T>,
 }
@@ -55,27 +76,23 @@ enum WayIn<'a> {
     Mutex { _held: MutexGuard<'a, Streak> },
 }
 
-#[inline(always)]
-fn this_thread() -> usize {
-    // SAFETY: it has no precondition.
-    unsafe { libc::pthread_self() as usize }
-}
-
 impl<T> BiasedLock<T> {
     pub fn new(value: T) -> Self {
         Self {
             favourite: AtomicUsize::new(NOBODY),
             seats: Default::default(),
-            has_barrier: membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok(),
+            holder: AtomicUsize::new(0),
             waiting: AtomicU32::new(0),
+            waiting_since: AtomicU64::new(0),
             mutex: Mutex::default(),
             value: UnsafeCell::new(value),
         }
     }
 
+    /// Panics if the calling thread holds it already.
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
-        let thread = this_thread();
+        let thread = thread::token();
         let favourite = self.favourite.load(Relaxed);
         let seat = &self.seats[favourite % SEATS];
         if seat.thread.load(Relaxed) == thread && !seat.inside.load(Relaxed) {
@@ -87,11 +104,7 @@ impl<T> BiasedLock<T> {
             }
             seat.inside.store(false, Release);
         }
-        Guard {
-            lock: self,
-            way_in: WayIn::Mutex { _held: self.queue_up(thread) },
-            value: PhantomData,
-        }
+        Guard { lock: self, way_in: self.queue_up(thread), value: PhantomData }
     }
 
     /// Whether a thread waits for the lock. One that takes it in a loop must then stand back.
@@ -101,41 +114,67 @@ impl<T> BiasedLock<T> {
     }
 
     #[inline(never)]
-    fn queue_up(&self, thread: usize) -> MutexGuard<'_, Streak> {
-        let mut streak = self.mutex.try_lock().unwrap_or_else(|_| {
-            self.waiting.fetch_add(1, Relaxed);
-            // A panic has been reported as a failed verb, and the program goes on.
-            let streak = self.mutex.lock().unwrap_or_else(PoisonError::into_inner);
-            self.waiting.fetch_sub(1, Relaxed);
-            streak
+    fn queue_up(&self, thread: usize) -> WayIn<'_> {
+        if self.is_contended() {
+            self.let_waiters_in();
+        }
+        let mut streak = self.mutex.try_lock().unwrap_or_else(|refusal| {
+            drop(refusal);
+            self.wait_for_mutex(thread)
         });
         if self.favourite.load(Relaxed) != NOBODY {
-            self.end_favour();
+            self.end_favour(thread);
         }
         *streak = Streak(thread, if streak.0 == thread { streak.1.wrapping_add(1) } else { 0 });
-        if streak.1 == TURNS_FOR_FAVOUR && self.has_barrier {
+        if streak.1 == TURNS_FOR_FAVOUR && HAS_BARRIER.load(Relaxed) {
             let is_usable =
                 |&seat: &usize| [thread, 0].contains(&self.seats[seat].thread.load(Relaxed));
-            if let Some(seat) = (NOBODY + 1..SEATS).find(is_usable) {
-                self.seats[seat].thread.store(thread, Relaxed);
-                self.favourite.store(seat, Release);
+            if let Some(number) = (NOBODY + 1..SEATS).find(is_usable) {
+                // The favourite is inside only when its seat says so, from this very turn on.
+                let seat = &self.seats[number];
+                seat.thread.store(thread, Relaxed);
+                seat.inside.store(true, Relaxed);
+                self.favourite.store(number, Release);
+                return WayIn::Seat(seat);
             }
         }
+        self.holder.store(thread, Relaxed);
+        WayIn::Mutex { _held: streak }
+    }
+
+    #[cold]
+    fn let_waiters_in(&self) {
+        let since = self.waiting_since.load(Relaxed);
+        if thread::now() > Duration::from_nanos(since) + LONGEST_PASSING {
+            // A waiter that a debugger has stopped must not stop the others too.
+            wait::until(|is_long| is_long || self.waiting_since.load(Relaxed) != since);
+        }
+    }
+
+    #[cold]
+    fn wait_for_mutex(&self, thread: usize) -> MutexGuard<'_, Streak> {
+        let is_seated = self.seats.iter().any(|seat| seat.is_occupied_by(thread));
+        assert!(!is_seated && self.holder.load(Relaxed) != thread, "{TAKEN_TWICE}");
+        let restart_clock = || self.waiting_since.store(thread::now().as_nanos() as u64, Relaxed);
+        if !self.is_contended() {
+            restart_clock();
+        }
+        self.waiting.fetch_add(1, Relaxed);
+        let streak = self.mutex.lock().unwrap_or_else(PoisonError::into_inner);
+        self.waiting.fetch_sub(1, Relaxed);
+        restart_clock();
         streak
     }
 
     /// After the barrier, the favourite either is seen to be inside or sees that it is none.
     #[cold]
-    fn end_favour(&self) {
-        let seat = &self.seats[self.favourite.swap(NOBODY, SeqCst)];
-        let mut patience = Backoff::default();
-        if membarrier(MembarrierCommand::PrivateExpedited).is_err() {
-            // A seccomp filter has come since. No store stays in a CPU's buffer for this long.
-            while !patience.wait() {}
-        }
-        while seat.inside.load(Acquire) {
-            patience.wait();
-        }
+    fn end_favour(&self, thread: usize) {
+        let seat = &self.seats[self.favourite.load(Relaxed)];
+        assert!(!seat.is_occupied_by(thread), "{TAKEN_TWICE}");
+        self.favourite.store(NOBODY, SeqCst);
+        // A seccomp filter may have come since. No store stays in a CPU's buffer for a long wait.
+        let has_fenced = membarrier(MembarrierCommand::PrivateExpedited).is_ok();
+        wait::until(|is_long| (has_fenced || is_long) && !seat.inside.load(Acquire));
     }
 }
 
@@ -160,8 +199,9 @@ impl<T> DerefMut for Guard<'_, T> {
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        if let WayIn::Seat(seat) = self.way_in {
-            seat.inside.store(false, Release);
+        match self.way_in {
+            WayIn::Seat(seat) => seat.inside.store(false, Release),
+            WayIn::Mutex { .. } => self.lock.holder.store(0, Relaxed),
         }
     }
 }
@@ -172,6 +212,7 @@ mod tests {
 
     #[test]
     fn no_increment_is_lost_while_the_favour_changes_hands() {
+        allow_favourites();
         let lock = BiasedLock::new(0u64);
         let favoured = AtomicU32::new(0);
         std::thread::scope(|scope| {
@@ -192,6 +233,18 @@ mod tests {
             }
         });
         assert_eq!(*lock.lock(), 3_000_000);
-        assert_eq!(favoured.into_inner(), u32::from(lock.has_barrier));
+        assert_eq!(favoured.into_inner(), u32::from(HAS_BARRIER.load(Relaxed)));
+    }
+
+    #[test]
+    fn a_thread_never_gets_in_twice() {
+        allow_favourites();
+        for earlier_turns in [0, TURNS_FOR_FAVOUR - 1, TURNS_FOR_FAVOUR, TURNS_FOR_FAVOUR + 1] {
+            let lock = BiasedLock::new(());
+            (0..earlier_turns).for_each(|_| drop(lock.lock()));
+            let _first = lock.lock();
+            let second = std::panic::AssertUnwindSafe(|| drop(lock.lock()));
+            assert!(std::panic::catch_unwind(second).is_err());
+        }
     }
 }

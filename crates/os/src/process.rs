@@ -27,7 +27,8 @@ pub fn peer_credentials(socket: BorrowedFd) -> Result<libc::ucred, Errno> {
     if failed == 0 { Ok(peer) } else { Err(Errno::NOTSOCK) }
 }
 
-/// Leaves the parent, its session and its descriptors behind, all but the standard three.
+/// Leaves the parent, its session and its descriptors behind, all but the standard three, and raises
+/// its own limits on files as far as it may.
 ///
 /// Call it first in `main`, before there is a second thread or an open file.
 pub fn detach() -> io::Result<()> {
@@ -47,8 +48,11 @@ pub fn detach() -> io::Result<()> {
     }
     setsid()?;
     chdir("/")?;
-    let limit = getrlimit(Resource::Nofile);
-    Ok(setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?)
+    for resource in [Resource::Nofile, Resource::Fsize] {
+        let limit = getrlimit(resource);
+        setrlimit(resource, Rlimit { current: limit.maximum, ..limit })?;
+    }
+    Ok(())
 }
 
 /// Copies within this process as the kernel does for a system call: a bad address gives `FAULT`.

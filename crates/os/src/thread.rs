@@ -2,16 +2,20 @@
 #![allow(unsafe_code)]
 
 use crate::process::read_start;
-use rustix::thread::{Timespec, gettid, nanosleep, sched_yield};
+use rustix::thread::{CpuSet, gettid, sched_setaffinity};
 use std::cell::Cell;
 use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::time::Duration;
 use std::{io, ptr};
 
-/// Starts a thread that takes none of the program's signals.
-pub fn spawn_deaf(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+/// Starts a thread that takes none of the program's signals, nor its pinning or priority.
+pub fn spawn_guest(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    let work = || {
+        schedule_freely();
+        work();
+    };
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: both sets are filled before they are read. The new thread inherits the full mask.
     unsafe {
@@ -24,7 +28,7 @@ pub fn spawn_deaf(name: &str, work: impl FnOnce() + Send + 'static) -> io::Resul
 }
 
 /// Makes the calling thread the member's face: peers address memory through its id, which unlike
-/// the process id dies at `exec`, and the kernel marks `identity` when it does.
+/// the process id dies at `exec`, and the kernel marks `word` when it does.
 ///
 /// A process has one such thread, which must not use the C library's robust mutexes.
 pub fn stand_for(word: &'static AtomicU32) {
@@ -40,17 +44,22 @@ pub fn stand_for(word: &'static AtomicU32) {
     word.store(gettid().as_raw_pid() as u32, Release);
 }
 
-/// Asks for short time slices, with which a woken thread need not wait behind one that polls.
-/// Kernels before 6.12 ignore this.
-pub fn prefer_prompt_wake_ups() {
+/// Drops the pinning and the scheduling policy that the calling thread has inherited: its starter
+/// may spin on that CPU for ever. Also asks for short time slices, with which a woken thread need not
+/// wait behind one that polls; kernels before 6.12 ignore that.
+pub fn schedule_freely() {
+    // The kernel cuts this down to the CPUs of the cgroup.
+    let mut all = CpuSet::new();
+    (0..CpuSet::MAX_CPU).for_each(|cpu| all.set(cpu));
+    let _ = sched_setaffinity(None, &all);
+
     let size = size_of::<libc::sched_attr>() as u32;
     // SAFETY: the structure is plain numbers, and both calls are told its size.
     unsafe {
         let mut attributes: libc::sched_attr = std::mem::zeroed();
-        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) == 0
-            && attributes.sched_policy == libc::SCHED_OTHER as u32
-        {
-            attributes.sched_runtime = 100_000;
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) == 0 {
+            attributes.sched_policy = libc::SCHED_OTHER as u32;
+            (attributes.sched_priority, attributes.sched_runtime) = (0, 100_000);
             libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
         }
     }
@@ -66,10 +75,26 @@ pub fn own_id(era: u32) -> u32 {
     CACHED.get().1
 }
 
-/// Whether a thread is stopped by a signal or a debugger.
-pub fn is_stopped(thread: u32) -> bool {
-    let status = read_start(format!("/proc/{thread}/stat")).unwrap_or_default();
-    status.rsplit_once(") ").is_some_and(|(_, state)| state.starts_with(['T', 't']))
+/// Tells the calling thread from all others that live, with no system call. It is never 0.
+#[inline(always)]
+pub fn token() -> usize {
+    thread_local!(static ANCHOR: u8 = const { 0 });
+    ANCHOR.with(|anchor| ptr::from_ref(anchor).addr())
+}
+
+/// Whether a thread is stopped by a signal, a debugger or either version of the cgroup freezer.
+/// All of these take effect between system calls.
+pub fn is_suspended(thread: u32) -> bool {
+    let read = |file| read_start(format!("/proc/{thread}/{file}")).unwrap_or_default();
+    match read("stat").rsplit_once(") ").and_then(|(_, state)| state.chars().next()) {
+        Some('T' | 't') => true,
+        // The compiler may have folded the freezer's function into its caller.
+        Some('S' | 'D') => {
+            let place = read("wchan");
+            ["freezer_trap", "refrigerator", "get_signal"].iter().any(|name| place.contains(name))
+        }
+        _ => false,
+    }
 }
 
 /// Time since some fixed moment.
@@ -79,48 +104,12 @@ pub fn now() -> Duration {
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
-/// Waits for another process: at first by yielding, then by sleeping.
-#[derive(Debug, Default)]
-pub struct Backoff(u32);
-
-impl Backoff {
-    /// Returns whether the wait has become a long one.
-    pub fn wait(&mut self) -> bool {
-        self.0 = self.0.saturating_add(1);
-        let long = self.0 > 100;
-        if long {
-            let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: 100_000 });
-        } else {
-            sched_yield();
-        }
-        long
+/// How often the calling thread has lost its CPU while it could have gone on.
+pub(crate) fn context_switches() -> libc::c_long {
+    // SAFETY: the structure is plain numbers, and the call writes only within it.
+    unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &raw mut usage);
+        usage.ru_nivcsw
     }
-}
-
-/// Repeats `attempt` for a moment, in the hope of sparing the caller a sleep.
-///
-/// Waking a thread on an idle processor takes many times as long as the daemon takes to answer.
-/// Where processors are scarce the opposite holds, so a slow yield ends all lingering for a while.
-pub fn linger<T>(mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
-    const MOMENT: Duration = Duration::from_micros(100);
-    const SLOW_YIELD: Duration = Duration::from_micros(700);
-    const PAUSE: Duration = Duration::from_millis(100);
-    static PAUSED_UNTIL: AtomicU64 = AtomicU64::new(0);
-
-    let start = now();
-    if start < Duration::from_nanos(PAUSED_UNTIL.load(Relaxed)) {
-        return None;
-    }
-    let mut latest = start;
-    while latest < start + MOMENT {
-        if let Some(result) = attempt() {
-            return Some(result);
-        }
-        sched_yield();
-        let earlier = std::mem::replace(&mut latest, now());
-        if latest > earlier + SLOW_YIELD {
-            PAUSED_UNTIL.store((latest + PAUSE).as_nanos() as u64, Relaxed);
-        }
-    }
-    None
 }

@@ -6,5 +6,7 @@ pub const SOCKET: &str = "SOFTHCA_SOCKET";
 pub const NODE: &str = "SOFTHCA_NODE_ID";
 /// The directory that holds the node's `sys` and `dev` trees.
 pub const ROOT: &str = "SOFTHCA_ROOT";
+/// Forces accelerations on or off.
+pub const ACCELERATIONS: &str = "SOFTHCA_ACCELERATIONS";
 /// If set, the causes of errors are not printed.
 pub const QUIET: &str = "SOFTHCA_QUIET";

@@ -1,11 +1,12 @@
-//! What an adapter and its fabric's daemon say to each other.
+//! What a program and its fabric's daemon say to each other.
 //!
-//! An adapter sends a [`Request`] and waits for its [`Reply`]. [`Notice`]s come unasked on a
-//! second socket. The daemon never waits for a program.
+//! A member sends a [`Request`] and waits for its [`Reply`]. When the daemon has [`Notice`]s for
+//! it, it rings the member's doorbell and the member comes for them. So one socket does for both,
+//! and the daemon never waits for a program.
 
 use crate::faults::{Orders, Spec};
 use crate::files::{DeviceFile, FileId, Operation, Outcome};
-use crate::numbers::{MemberId, QpBlock};
+use crate::numbers::{Lane, MemberId, QpBlock, Station};
 use crate::status;
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
@@ -16,8 +17,6 @@ pub enum Request {
     /// Answered by [`Reply::Device`]. Needs no membership.
     Describe { node: NodeId },
     /// Makes this connection a member until it closes. Answered by [`Reply::Joined`].
-    ///
-    /// Carries the member's board, its ledger and its doorbell.
     Join { node: NodeId },
     /// Answered by [`Reply::Network`], or by [`Reply::Done`] if the fabric has no network.
     OpenNetwork,
@@ -25,15 +24,15 @@ pub enum Request {
     TakeOrders,
     /// Answered by [`Reply::QpBlock`], once the block shows in the fabric's page.
     TakeQpBlock,
-    /// Answered by [`Reply::Link`]. The first request for a pair also sends `peer` a
-    /// [`Notice::Link`], unless it is the member itself.
-    Link { peer: MemberId },
-    /// Answered by [`Reply::Route`], which holds until the fabric's epoch changes.
-    Route { address: Address },
-    /// The member's first QP has attached to a multicast group. Answered by [`Reply::Done`].
-    Subscribe { port: u8, group: Gid },
+    /// Answered by [`Reply::Notice`], or by [`Reply::Done`] if there is none. It also says that the
+    /// member has dealt with the one before.
+    TakeNotice,
+    /// Answered by [`Reply::Routes`], which hold until the fabric's epoch changes.
+    Routes { addresses: Vec<Address> },
+    /// A lane's first QP has attached to a multicast group. Answered by [`Reply::Done`].
+    Subscribe(Subscription),
     /// Its last one has detached. Answered by [`Reply::Done`].
-    Unsubscribe { port: u8, group: Gid },
+    Unsubscribe(Subscription),
     /// Answered by [`Reply::Done`], which carries the socket that stands for the open file. It
     /// holds one datagram while the file is readable, and closing it closes the file.
     Open { node: NodeId, device: DeviceFile },
@@ -52,7 +51,8 @@ pub enum Request {
     /// Carries a socket, which the member gets with [`Notice::Inspect`]. Answered by
     /// [`Reply::Done`].
     Inspect { member: MemberId },
-    /// Keeps the cause of a failure for `softhca status`. Answered by [`Reply::Done`].
+    /// Keeps the cause of a failure for `softhca status`. A member gets no answer, since it may
+    /// hold a lock; anyone else gets [`Reply::Done`].
     Report { cause: String },
     /// Injects a fault, perhaps only on one host or in one process. Answered by [`Reply::Done`].
     Fault { spec: Spec, node: Option<String>, pid: Option<u32> },
@@ -70,7 +70,7 @@ pub enum Reply {
         cause: String,
     },
     Device(DeviceDescription),
-    /// Carries the fabric's page and the socket for notices.
+    /// Carries the fabric's shared memory.
     Joined {
         member: MemberId,
     },
@@ -81,8 +81,8 @@ pub enum Reply {
     /// Carries the capture file, if there is one.
     Orders(Orders),
     QpBlock(QpBlock),
-    Link(LinkOffer),
-    Route(Route),
+    Notice(Notice),
+    Routes(Vec<Route>),
     Status(Box<status::FabricStatus>),
     Operated {
         outcome: Outcome,
@@ -110,8 +110,7 @@ pub struct FabricOptions {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Notice {
-    Link(LinkOffer),
-    /// A member that this one has a link to has gone.
+    /// A member that this one has a link to has gone. Its memory stays until this is dealt with.
     Departed(MemberId),
     Orders(Orders),
     /// Carries a socket, on which the member is to send its [`status::Objects`] without waiting.
@@ -123,13 +122,11 @@ pub enum Notice {
     },
 }
 
-/// Carries the pair's shared segment, the peer's board and the peer's doorbell.
-///
-/// The daemon makes the segment as an empty memfd; the members size it.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct LinkOffer {
-    pub peer: MemberId,
-    pub node: NodeId,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Subscription {
+    pub port: u8,
+    pub group: Gid,
+    pub lane: Lane,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -186,7 +183,7 @@ pub enum Reach {
     /// A port of this fabric.
     Port { node: NodeId, port: u8 },
     /// A multicast group: its members here, and whether the network gets a copy.
-    Group { members: Vec<MemberId>, network: bool },
+    Group { members: Vec<Station>, network: bool },
     /// Another host, by RoCEv2.
     Network,
     /// Packets are lost on the way.

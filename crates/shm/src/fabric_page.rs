@@ -1,8 +1,6 @@
 //! What the daemon publishes to every member, so that the data path need not ask.
-#![allow(unsafe_code)]
 
-use super::Shareable;
-use protocol::{MemberId, QpBlock};
+use protocol::{MemberId, NodeId, QpBlock};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
@@ -12,14 +10,12 @@ pub struct FabricPage {
     owners: [AtomicU64; QpBlock::COUNT],
 }
 
-// SAFETY: it holds only atomics.
-unsafe impl Shareable for FabricPage {}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BlockOwner {
     pub member: MemberId,
+    pub node: NodeId,
     /// How many blocks the member had taken before this one.
-    pub ordinal: u32,
+    pub ordinal: u8,
 }
 
 impl FabricPage {
@@ -36,13 +32,17 @@ impl FabricPage {
     #[inline]
     pub fn owner(&self, block: QpBlock) -> Option<BlockOwner> {
         let word = self.owners[usize::from(block.0)].load(Acquire);
-        (word != 0)
-            .then_some(BlockOwner { member: MemberId(word as u32), ordinal: (word >> 32) as u32 })
+        (word != 0).then_some(BlockOwner {
+            member: MemberId(word as u32),
+            node: NodeId((word >> 40) as u32),
+            ordinal: (word >> 32) as u8,
+        })
     }
 
     pub fn set_owner(&self, block: QpBlock, owner: Option<BlockOwner>) {
-        let word =
-            owner.map_or(0, |owner| u64::from(owner.ordinal) << 32 | u64::from(owner.member.0));
+        let word = owner.map_or(0, |BlockOwner { member, node, ordinal }| {
+            u64::from(node.0) << 40 | u64::from(ordinal) << 32 | u64::from(member.0)
+        });
         self.owners[usize::from(block.0)].store(word, Release);
     }
 }

@@ -4,8 +4,7 @@
 //! *then* looks at the lease. One of them is sure to see the other.
 
 use super::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use super::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
-use super::thread;
+use super::atomic::{AtomicU32, AtomicU64, fence};
 use wire::{Key, Qpn};
 
 /// In place of a thread id: the copy is into mapped memory, where nothing can stop it.
@@ -17,23 +16,26 @@ const SPOILT: u64 = u64::MAX;
 pub struct Lease {
     /// A count of takings above the copying thread's id, which is 0 when nobody copies.
     holder: AtomicU64,
-    /// For a copy into mapped memory: the key above the number of the owner's QP.
     subject: AtomicU64,
     /// The two remote `iovec`s, which the kernel reads from here when the copy starts.
     pub(crate) iovecs: [AtomicU64; 4],
-    /// The peer keeps mappings of the owner's regions, and wants to hear when one goes.
-    pub maps_regions: AtomicBool,
     /// The CPU that the peer has lately copied on.
-    pub cpu: AtomicU64,
+    pub cpu: AtomicU32,
+    /// Not 0 if the peer keeps mappings of the owner's regions, and wants to hear when one goes.
+    pub maps_regions: AtomicU32,
     revocations: AtomicU32,
 }
 
+/// The owner's key and queue pair that allow a copy. A share in a joint copy has neither.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Subject(pub Key, pub Qpn);
+
 /// What the owner has withdrawn.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub enum Withdrawn {
     Key(Key),
     Qp(Qpn),
-    /// A loan, or a share in a joint copy. Neither is ever mapped.
+    /// A share in a joint copy.
     Offer,
 }
 
@@ -46,17 +48,29 @@ impl Drop for Held<'_> {
     }
 }
 
+/// One taking of a lease, as its owner saw it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Holding(u64);
+
+impl Holding {
+    /// The thread, if it copies by a system call. One that has not begun that call never will.
+    pub fn thread(self) -> Option<u32> {
+        Some(self.0 as u32).filter(|&thread| thread != UNSTOPPABLE)
+    }
+}
+
+/// The peer's side.
 impl Lease {
     /// Takes the lease for a copy into mapped memory.
     #[inline]
-    pub fn take_for_mapped(&self, key: Key, qp: Qpn) -> Held<'_> {
-        self.subject.store(u64::from(key.0) << 32 | u64::from(qp.get()), Release);
-        self.take(UNSTOPPABLE)
+    pub fn take_for_mapped(&self, subject: Subject) -> Held<'_> {
+        self.take(subject, UNSTOPPABLE)
     }
 
     /// Takes the lease for a copy by `thread` through a system call.
     #[inline]
-    pub fn take(&self, thread: u32) -> Held<'_> {
+    pub fn take(&self, Subject(key, qp): Subject, thread: u32) -> Held<'_> {
+        self.subject.store(u64::from(key.0) << 32 | u64::from(qp.get()), Release);
         let count = u64::from(self.takings().wrapping_add(1)) << 32;
         self.holder.swap(count | u64::from(thread), SeqCst);
         Held(self, count)
@@ -67,43 +81,44 @@ impl Lease {
         (self.holder.load(Relaxed) >> 32) as u32
     }
 
-    /// If this sees a later copy's subject, the earlier copy is over.
-    fn concerns(&self, withdrawn: Withdrawn) -> bool {
-        let subject = self.subject.load(Acquire);
-        match withdrawn {
-            Withdrawn::Key(key) => (subject >> 32) as u32 == key.0,
-            Withdrawn::Qp(qp) => subject as u32 == qp.get(),
-            Withdrawn::Offer => false,
-        }
-    }
-
     /// Changes with each [`revoke`](Self::revoke). What the peer checks after reading this still
     /// holds for as long as the owner finds it unchanged.
     pub fn revocations(&self) -> u32 {
         self.revocations.load(Acquire)
     }
 
-    /// Whether a revocation, perhaps of something else, has got in the way of the latest copy.
+    /// Whether a revocation, perhaps meant for an earlier copy, has got in the way of the latest.
     pub fn is_spoilt(&self) -> bool {
         self.iovecs[1].load(Relaxed) == SPOILT
     }
+}
 
-    /// Returns once no copy that began under a withdrawn key can change another byte.
-    pub fn revoke(&self, withdrawn: Withdrawn, is_alive: impl Fn() -> bool) {
+/// The owner's side.
+impl Lease {
+    /// Returns the one copy under `withdrawn` that may yet change a byte, if there is such a one.
+    pub fn revoke(&self, withdrawn: Withdrawn) -> Option<Holding> {
         self.revocations.store(self.revocations().wrapping_add(1), Release);
         fence(SeqCst);
         let holder = self.holder.load(Acquire);
-        let thread = holder as u32;
-        if thread == 0 || thread == UNSTOPPABLE && !self.concerns(withdrawn) {
-            return;
+        if holder as u32 == 0 || !self.concerns(withdrawn) {
+            return None;
         }
         // This makes a stopped thread harmless.
         self.iovecs[1].store(SPOILT, SeqCst);
-        let mut patience = thread::Backoff::default();
-        while self.holder.load(Acquire) == holder && is_alive() {
-            if patience.wait() && thread != UNSTOPPABLE && thread::is_stopped(thread) {
-                return;
-            }
+        Some(Holding(holder))
+    }
+
+    pub fn is_over(&self, holding: Holding) -> bool {
+        self.holder.load(Acquire) != holding.0
+    }
+
+    /// If this sees a later copy's subject, the earlier copy is over.
+    fn concerns(&self, withdrawn: Withdrawn) -> bool {
+        let subject = self.subject.load(Acquire);
+        match withdrawn {
+            Withdrawn::Key(key) => (subject >> 32) as u32 == key.0,
+            Withdrawn::Qp(qp) => subject as u32 == qp.get(),
+            Withdrawn::Offer => subject == 0,
         }
     }
 }

@@ -1,10 +1,11 @@
-//! What a member counts for the daemon to read.
-#![allow(unsafe_code)]
+//! What a member writes down for the daemon to read.
 
-use super::{OwedAck, Shareable};
+use crate::owed_ack::OwedAck;
+use crate::roster::Roster;
+use protocol::Lane;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-pub use wire::Counter;
+use wire::Counter;
 
 /// A number that one thread at a time raises and anyone reads.
 #[repr(transparent)]
@@ -32,24 +33,22 @@ pub struct Meter {
     pub returned_bytes: Tally,
 }
 
+#[repr(C, align(128))]
+struct Counters([Tally; Counter::ALL.len()]);
+
 #[repr(C)]
 pub struct Ledger {
     pub owed_ack: OwedAck,
-    counters: [Tally; Counter::ALL.len()],
-    meters: [Meter; 1 << u16::BITS],
+    counters: [Counters; Lane::COUNT],
+    /// For each of the member's channels, by number: the id of the member that it leads to.
+    pub channels: Roster<{ Self::CHANNELS }>,
 }
 
-// SAFETY: it holds only atomics.
-unsafe impl Shareable for Ledger {}
-
 impl Ledger {
-    #[inline]
-    pub fn counter(&self, counter: Counter) -> &Tally {
-        &self.counters[counter as usize]
-    }
+    pub const CHANNELS: usize = 1 << u16::BITS;
 
     #[inline]
-    pub fn meter(&self, index: u16) -> &Meter {
-        &self.meters[usize::from(index)]
+    pub fn counter(&self, lane: Lane, counter: Counter) -> &Tally {
+        &self.counters[lane.index()].0[counter as usize]
     }
 }

@@ -1,28 +1,35 @@
 //! Memory that processes share, and what lives in it.
 //!
-//! Any process can be killed or stopped at any instruction, so nothing here is a lock.
+//! A fabric has one [`Arena`], in which each member has a place of its own. Any process can be
+//! killed or stopped at any instruction, so nothing here is a lock.
 
+mod arena;
 mod board;
+mod channel;
 mod fabric_page;
 mod joint_copy;
 mod lease;
 mod ledger;
-mod link;
+mod mailbox;
 mod owed_ack;
 mod peer_memory;
+mod record;
 pub mod ring;
+mod roster;
 mod segment;
 
 // The tests in `tests/interleavings` put loom's atomics in their place.
-use os::thread;
 use std::sync::atomic;
 
-pub use board::{Attention, Board, Identity, Record};
+pub use arena::Arena;
+pub use board::{Board, Doorbell, Identity, KeyHeader};
+pub use channel::{Channel, ChannelId, Inbox, Outbox, SharedPool};
 pub use fabric_page::{BlockOwner, FabricPage};
 pub use joint_copy::JointCopy;
-pub use lease::{Lease, Withdrawn};
-pub use ledger::{Counter, Ledger, Meter, Tally};
-pub use link::{Copying, Inbox, LinkEnd, Outbox, Part};
+pub use lease::{Holding, Lease, Subject, Withdrawn};
+pub use ledger::{Ledger, Meter, Tally};
+pub use mailbox::{Attention, Mailbox};
 pub use owed_ack::OwedAck;
 pub use peer_memory::{Direction, PeerMemory, admit_peers};
-pub use segment::{Segment, Shareable};
+pub use record::Record;
+pub use segment::{Segment, Shareable, Table};

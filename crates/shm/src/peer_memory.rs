@@ -1,7 +1,8 @@
 //! Copies to and from another process by system call.
 #![allow(unsafe_code)]
 
-use crate::{Identity, Lease};
+use crate::board::Identity;
+use crate::lease::{Lease, Subject};
 use rustix::process::{PTracer, set_ptracer};
 use smallvec::{SmallVec, smallvec};
 use std::sync::atomic::Ordering::Relaxed;
@@ -24,16 +25,6 @@ impl Direction {
 pub fn admit_peers() {
     // It fails where there is no Yama to ask.
     let _ = set_ptracer(PTracer::Any);
-}
-
-impl Identity {
-    /// Makes the calling thread the member's face.
-    pub fn assume(&'static self) {
-        let namespace = rustix::fs::stat("/proc/self/ns/pid").map_or(0, |stat| stat.st_ino);
-        self.namespace.store(namespace, Relaxed);
-        self.address.store(std::ptr::from_ref(self).expose_provenance() as u64, Relaxed);
-        os::thread::stand_for(&self.thread);
-    }
 }
 
 /// The proof that `process_vm_readv` and `process_vm_writev` reach a peer.
@@ -83,7 +74,7 @@ impl PeerMemory {
         self,
         _: os::memory::ProgramMemory,
         (direction, local, remote): (Direction, &[Span], Span),
-        (lease, own_thread): (&Lease, u32),
+        (lease, subject, own_thread): (&Lease, Subject, u32),
         still_granted: impl Fn() -> bool,
     ) -> bool {
         let mut local: SmallVec<[Iovec; 4]> =
@@ -95,7 +86,7 @@ impl PeerMemory {
             for (place, &word) in lease.iovecs.iter().zip(remote.as_flattened()) {
                 place.store(word, Relaxed);
             }
-            let _held = lease.take(own_thread);
+            let _held = lease.take(subject, own_thread);
             if !still_granted() {
                 return false;
             }

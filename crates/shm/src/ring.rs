@@ -1,32 +1,41 @@
 //! A queue of frames from one process to another, with no lock and no system call.
 //!
 //! A frame takes one slot, which is one cache line, so a small message crosses in one transfer.
-//! A body that does not fit there goes to the bulk area. Each slot's stamp says which frame it
-//! holds, so the consumer needs no shared head to find work.
+//! Each slot's stamp says which frame it holds, so the consumer needs no shared head to find work.
+//!
+//! A body that does not fit in its slot goes into a *chunk*. The rings that leave one lane share a
+//! [`Pool`] of large chunks, so their memory follows the traffic and not the number of peers. Each
+//! ring also has a small chunk of its own, so that receivers which stop cannot hold up the others.
 #![allow(unsafe_code)]
 
 use super::atomic::Ordering::{Acquire, Relaxed, Release};
-use super::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use super::atomic::{AtomicU32, AtomicU64};
 use std::cell::UnsafeCell;
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicU32 as Private;
 
-const SLOTS: u32 = 512;
+pub const SLOTS: u32 = 512;
 /// Slots that only urgent frames may take, so that acknowledgements pass a full ring.
 const RESERVED_SLOTS: u32 = 64;
-const BULK_BYTES: u32 = 1 << 20;
-/// Light traffic stays within about this much of the bulk area, and leaves the rest untouched.
-const WARM_BYTES: u32 = 1 << 15;
 const LINE: u32 = 64;
 /// The producer claims a slot's cache line this many frames before it needs it.
 const LOOK_AHEAD: u32 = 8;
-/// It claims the bulk area's lines this many bytes ahead.
-const BULK_LOOK_AHEAD: u32 = 512;
+/// It claims a chunk's lines this many bytes ahead.
+const BODY_LOOK_AHEAD: u32 = 512;
 /// A longer body is copied in whole lines, which is quicker if nothing has fetched them.
 const SHORT_BODY: u32 = 1024;
 
 /// The room in a slot for a frame's head, and for its body if that fits too.
 pub const SLOT_BYTES: usize = 48;
-/// The longest body. Several fit at once, so both ends copy at the same time.
+/// The size of a pooled chunk.
 pub const LONGEST_BODY: u32 = 1 << 17;
+/// The size of a ring's own chunk.
+pub const OWN_BYTES: u32 = 1 << 15;
+const POOLED_CHUNKS: u32 = 16;
+/// With this many, both ends copy at the same time; more would only crowd the caches.
+const MOST_FOR_ONE_RING: u32 = 8;
+/// A body's position counts through the pool, and from here on through the ring's own chunk.
+const OWN_START: u32 = POOLED_CHUNKS * LONGEST_BODY;
 
 /// What the ring's user says about a frame.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -41,10 +50,10 @@ struct Contents {
     tag: u32,
     kind: u8,
     detail: u8,
-    head_length: u8,
-    /// The body starts the bulk area's next lap.
-    wraps: u8,
-    body_length: u32,
+    /// The position of a body that lies in a chunk, in lines.
+    line: u16,
+    /// The body's length above the head's.
+    lengths: u32,
     bytes: [u8; SLOT_BYTES],
 }
 
@@ -60,40 +69,61 @@ struct Alone<T>(T);
 
 #[repr(C)]
 pub struct Ring {
-    consumed: Alone<AtomicU64>,
-    /// The producer has found no room, and wants to hear when there is some.
-    starved: Alone<AtomicBool>,
+    /// How many frames the consumer has answered, above how many it has released. Both wrap.
+    progress: Alone<AtomicU64>,
+    /// Not 0 if the producer has found no room, and wants to hear when there is some.
+    starved: Alone<AtomicU32>,
     /// How many frames the producer had pushed when it last began to wait for an answer.
     awaited: Alone<AtomicU32>,
+    watched: Alone<AtomicU32>,
     slots: [Slot; SLOTS as usize],
-    bulk: UnsafeCell<[u8; BULK_BYTES as usize]>,
+    own_chunk: UnsafeCell<[u8; OWN_BYTES as usize]>,
 }
 
-// SAFETY: a slot and its part of the bulk area are the producer's until it stores the stamp, then
-// the consumer's until it stores `consumed`.
+/// The memory of a [`Pool`].
+#[repr(C)]
+pub struct Chunks(UnsafeCell<[u8; OWN_START as usize]>);
+
+// SAFETY: a slot and its body are the producer's until it stores the stamp, then the consumer's
+// until it stores `progress`.
 unsafe impl Sync for Ring {}
-
-/// How many frames and bulk bytes have passed a point. Both counts wrap.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-struct Position {
-    frames: u32,
-    bytes: u32,
-}
+// SAFETY: as above.
+unsafe impl Sync for Chunks {}
 
 impl Ring {
+    /// Whether the consumer looks at the ring without being told to.
+    #[inline(always)]
+    pub fn is_watched(&self) -> bool {
+        self.watched.0.load(Relaxed) != 0
+    }
+
+    /// The producer reads this without a fence. So a consumer that stops watching must look once
+    /// more, a little later.
+    pub fn set_watched(&self, watched: bool) {
+        self.watched.0.store(watched.into(), Relaxed);
+    }
+
+    /// How many frames the consumer has acted on, with every answer that found room. It wraps.
+    pub fn answered(&self) -> u32 {
+        (self.progress.0.load(Acquire) >> 32) as u32
+    }
+
     #[inline(always)]
     fn slot(&self, frame: u32) -> &Slot {
         &self.slots[(frame % SLOTS) as usize]
     }
 
     #[inline(always)]
-    fn bulk(&self, position: u32, length: usize) -> *mut [u8] {
-        let offset = (position % BULK_BYTES) as usize;
-        assert!(offset + length <= BULK_BYTES as usize, "a frame runs past the end of its ring");
-        std::ptr::slice_from_raw_parts_mut(
-            self.bulk.get().cast::<u8>().wrapping_add(offset),
-            length,
-        )
+    fn body(&self, chunks: Option<&Chunks>, position: u32, length: u32) -> Option<*mut [u8]> {
+        let (start, offset, size) = match position.checked_sub(OWN_START) {
+            Some(offset) => (self.own_chunk.get().cast::<u8>(), offset, OWN_BYTES),
+            None => (chunks?.0.get().cast(), position, OWN_START),
+        };
+        assert!(offset + length <= size, "a frame runs past the end of its chunk");
+        Some(std::ptr::slice_from_raw_parts_mut(
+            start.wrapping_add(offset as usize),
+            length as usize,
+        ))
     }
 }
 
@@ -117,141 +147,211 @@ fn prefetch(slot: &Slot) {
     let _ = slot;
 }
 
-const fn next_lap(bytes: u32) -> u32 {
-    bytes.wrapping_add(BULK_BYTES - 1) & !(BULK_BYTES - 1)
+/// Which of a lane's chunks are in use. It is private to the producers' process.
+#[derive(Default)]
+pub struct Pool {
+    taken: Private,
+    /// How many rings wait for room.
+    rivals: Private,
+}
+
+impl Pool {
+    /// Each ring may then hold only its share of the chunks.
+    pub fn set_rivals(&self, rings: usize) {
+        self.rivals.store(rings as u32, Relaxed);
+    }
+
+    /// The chunk that a ring which holds `held` may take next.
+    fn offer(&self, held: u32) -> Option<u32> {
+        let share = (POOLED_CHUNKS / self.rivals.load(Relaxed).max(1)).clamp(1, MOST_FOR_ONE_RING);
+        Some(self.taken.load(Acquire).trailing_ones())
+            .filter(|&chunk| chunk < POOLED_CHUNKS && held < share)
+    }
+
+    /// Returns the position of a chunk.
+    fn take(&self, held: u32) -> Option<u32> {
+        let wins = |chunk: &u32| self.taken.fetch_or(1 << chunk, Acquire) & 1 << chunk == 0;
+        self.offer(held).filter(wins).map(|chunk| chunk * LONGEST_BODY)
+    }
+
+    fn give_back(&self, position: u32) {
+        self.taken.fetch_and(!(1 << (position / LONGEST_BODY)), Release);
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Chunk {
+    position: u32,
+    /// It is free once this many frames have been released.
+    until: u32,
 }
 
 #[derive(Debug, Default)]
 pub struct Producer {
-    head: Position,
+    pushed: u32,
     /// What the consumer had released when last looked at.
-    tail: Position,
+    released: u32,
+    /// The chunks that hold bodies, oldest first.
+    chunks: VecDeque<Chunk>,
+    /// The part of the newest that is free: its position and its length.
+    room: (u32, u32),
+    uses_own_chunk: bool,
 }
 
 impl Producer {
     /// Adds a frame if there is room. `head` returns how many bytes it wrote.
     ///
     /// # Safety
-    /// This must be the ring's only producer, and always be used with the same ring.
+    /// This must be the ring's only producer, and always be used with the same ring, chunks and
+    /// pool. No other pool may hand out those chunks.
     #[inline(always)]
     pub unsafe fn push(
         &mut self,
-        ring: &Ring,
+        (ring, chunks, pool): (&Ring, &Chunks, &Pool),
         (label, urgent): (Label, bool),
         head: impl FnOnce(&mut [u8; SLOT_BYTES]) -> usize,
-        (body_length, body): (u32, impl FnOnce(&mut [u8])),
+        (length, body): (u32, impl FnOnce(&mut [u8])),
     ) -> bool {
-        let slots = if urgent { SLOTS } else { SLOTS - RESERVED_SLOTS };
-        if !self.has_room(ring, |head, tail| head.frames.wrapping_sub(tail.frames) < slots) {
+        if !self.has_slot(ring, pool, urgent) {
             return false;
         }
-        let slot = ring.slot(self.head.frames);
-
+        let (slot, next) = (ring.slot(self.pushed), self.pushed.wrapping_add(1));
         // SAFETY: the consumer has released this slot, and does not look until it is stamped.
         let contents = unsafe { &mut *slot.contents.get() };
         let head_length = head(&mut contents.bytes);
-        let mut wraps = false;
-        if let Some(rest) = contents.bytes.get_mut(head_length..head_length + body_length as usize)
-        {
+        if let Some(rest) = contents.bytes.get_mut(head_length..head_length + length as usize) {
             body(rest);
         } else {
-            let Some(start) = self.claim_bulk(ring, body_length) else { return false };
-            // SAFETY: `claim_bulk` found these bytes released.
-            body(unsafe { &mut *ring.bulk(start, body_length as usize) });
-            wraps = start != self.head.bytes;
-            self.head.bytes = start.wrapping_add(body_length.next_multiple_of(LINE));
-            if body_length <= SHORT_BODY {
-                self.prefetch_bulk(ring, body_length);
+            if length > self.room.1 && !self.take_chunk(ring, pool, length) {
+                return false;
+            }
+            let ((position, left), lines) = (self.room, length.next_multiple_of(LINE));
+            let (Some(bytes), Some(chunk)) =
+                (ring.body(Some(chunks), position, length), self.chunks.back_mut())
+            else {
+                unreachable!("room lies in a chunk")
+            };
+            // SAFETY: the chunk is this producer's, and these bytes of it are in no frame.
+            body(unsafe { &mut *bytes });
+            (contents.line, chunk.until) = ((position / LINE) as u16, next);
+            self.room = (position + lines, left - lines);
+            if length <= SHORT_BODY && 2 * lines + BODY_LOOK_AHEAD <= left {
+                // These are the lines that a later body of this length would take.
+                let ahead = bytes.cast::<u8>().wrapping_add((lines + BODY_LOOK_AHEAD) as usize);
+                let offsets = (0..length as usize).step_by(LINE as usize);
+                offsets.for_each(|offset| prefetch_for_writing(ahead.wrapping_add(offset)));
             }
         }
         (contents.tag, contents.kind, contents.detail) = (label.tag, label.kind, label.detail);
-        (contents.head_length, contents.wraps) = (head_length as u8, wraps.into());
-        contents.body_length = body_length;
-        self.head.frames = self.head.frames.wrapping_add(1);
-        slot.stamp.store(self.head.frames, Release);
-        prefetch_for_writing(ring.slot(self.head.frames.wrapping_add(LOOK_AHEAD)));
+        contents.lengths = length << 8 | head_length as u32;
+        self.pushed = next;
+        slot.stamp.store(next, Release);
+        prefetch_for_writing(ring.slot(next.wrapping_add(LOOK_AHEAD)));
         true
     }
 
-    /// Whether a frame that is not urgent, with a body this long, is sure to fit.
-    pub fn can_take(&mut self, ring: &Ring, body_length: u32) -> bool {
-        self.has_room(ring, |head, tail| {
-            head.frames.wrapping_sub(tail.frames) < SLOTS - RESERVED_SLOTS
-                && head.bytes.wrapping_sub(tail.bytes) + 2 * (body_length + LINE) <= BULK_BYTES
-        })
+    /// Makes sure that the next frame, with a body this long, will fit.
+    pub fn reserve(&mut self, ring: &Ring, pool: &Pool, length: u32) -> bool {
+        self.has_slot(ring, pool, false)
+            && (length <= self.room.1 || self.take_chunk(ring, pool, length))
+    }
+
+    /// Whether any frame will fit whose body is within [`longest_body`](Self::longest_body).
+    pub fn has_room(&mut self, ring: &Ring, pool: &Pool) -> bool {
+        self.look(ring, pool);
+        let has_chunk = pool.offer(self.pooled()).is_some() || self.chunks.is_empty();
+        self.has_slot(ring, pool, false) && (has_chunk || starve(ring))
+    }
+
+    /// The longest body that needs nobody but this ring's consumer to make room for it.
+    #[inline]
+    pub fn longest_body(&self, pool: &Pool) -> u32 {
+        if self.pooled() > 0 || pool.offer(0).is_some() { LONGEST_BODY } else { OWN_BYTES }
+    }
+
+    /// How many of the pool's chunks it holds.
+    #[inline]
+    pub fn pooled(&self) -> u32 {
+        self.chunks.len() as u32 - u32::from(self.uses_own_chunk)
     }
 
     /// Says that no more frames are about to follow.
     #[inline]
     pub fn await_consumer(&self, ring: &Ring) {
-        if ring.awaited.0.load(Relaxed) != self.head.frames {
-            ring.awaited.0.store(self.head.frames, Relaxed);
+        if ring.awaited.0.load(Relaxed) != self.pushed {
+            ring.awaited.0.store(self.pushed, Relaxed);
         }
     }
 
-    /// How many frames have been pushed. It wraps.
-    #[inline]
+    #[inline(always)]
     pub fn pushed(&self) -> u32 {
-        self.head.frames
+        self.pushed
     }
 
-    /// Whether any frame was unconsumed when last looked at.
     #[inline]
     pub fn may_have_backlog(&self) -> bool {
-        self.head.frames != self.tail.frames
+        self.pushed != self.released
     }
 
-    /// Looks how many frames the consumer has released. It wraps.
-    pub fn consumed(&mut self, ring: &Ring) -> u32 {
-        let word = ring.consumed.0.load(Acquire);
-        let frames = word as u32;
-        // An unchanged position may lie before a lap that `claim_bulk` has skipped.
-        if frames != self.tail.frames {
-            let bytes = (word >> 32) as u32;
-            let ahead = bytes.wrapping_sub(self.tail.bytes) as i32 > 0;
-            self.tail = Position { frames, bytes: if ahead { bytes } else { self.tail.bytes } };
-        }
-        frames
+    /// Returns how many frames the consumer has released, and frees the chunks that they were in.
+    #[inline(never)]
+    pub fn look(&mut self, ring: &Ring, pool: &Pool) -> u32 {
+        self.released = ring.progress.0.load(Acquire) as u32;
+        self.free_chunks(pool);
+        self.released
     }
 
-    #[inline(always)]
-    fn has_room(&mut self, ring: &Ring, fits: impl Fn(Position, Position) -> bool) -> bool {
-        if fits(self.head, self.tail) {
-            return true;
-        }
-        self.consumed(ring);
-        let room = fits(self.head, self.tail);
-        if !room && !ring.starved.0.load(Relaxed) {
-            ring.starved.0.store(true, Relaxed);
-        }
-        room
+    /// Frees every chunk. The consumer has gone.
+    pub fn abandon(&mut self, pool: &Pool) {
+        self.released = self.pushed;
+        self.free_chunks(pool);
     }
 
-    /// Claims the lines that a later body of this length would take, if they are free.
-    #[inline(always)]
-    fn prefetch_bulk(&self, ring: &Ring, length: u32) {
-        let start = self.head.bytes.wrapping_add(BULK_LOOK_AHEAD);
-        if start.wrapping_add(length).wrapping_sub(self.tail.bytes) <= BULK_BYTES {
-            for offset in (0..length).step_by(LINE as usize) {
-                prefetch_for_writing(ring.bulk(start.wrapping_add(offset), 0).cast::<u8>());
+    fn free_chunks(&mut self, pool: &Pool) {
+        let is_free = |chunk: &mut Chunk| self.released.wrapping_sub(chunk.until) as i32 >= 0;
+        while let Some(Chunk { position, .. }) = self.chunks.pop_front_if(is_free) {
+            if position == OWN_START {
+                self.uses_own_chunk = false;
+            } else {
+                pool.give_back(position);
             }
         }
+        if self.chunks.is_empty() {
+            self.room = (0, 0);
+        }
     }
 
-    /// Finds where a body goes in the bulk area, if there is room.
-    #[inline(never)]
-    fn claim_bulk(&mut self, ring: &Ring, length: u32) -> Option<u32> {
-        let offset = self.head.bytes % BULK_BYTES;
-        let leaves_warm_part = offset != 0 && offset / WARM_BYTES != (offset + length) / WARM_BYTES;
-        if leaves_warm_part && self.consumed(ring) == self.head.frames {
-            self.tail.bytes = next_lap(self.head.bytes);
-            return Some(self.tail.bytes);
-        }
-        let start =
-            if offset + length > BULK_BYTES { next_lap(self.head.bytes) } else { self.head.bytes };
-        let end = start.wrapping_add(length);
-        self.has_room(ring, |_, tail| end.wrapping_sub(tail.bytes) <= BULK_BYTES).then_some(start)
+    #[inline(always)]
+    fn has_slot(&mut self, ring: &Ring, pool: &Pool, urgent: bool) -> bool {
+        let slots = if urgent { SLOTS } else { SLOTS - RESERVED_SLOTS };
+        let pushed = self.pushed;
+        pushed.wrapping_sub(self.released) < slots
+            || pushed.wrapping_sub(self.look(ring, pool)) < slots
+            || starve(ring)
     }
+
+    #[inline(never)]
+    fn take_chunk(&mut self, ring: &Ring, pool: &Pool, length: u32) -> bool {
+        self.look(ring, pool);
+        self.room = if length <= OWN_BYTES && !self.uses_own_chunk {
+            self.uses_own_chunk = true;
+            (OWN_START, OWN_BYTES)
+        } else if let Some(position) = pool.take(self.pooled()) {
+            (position, LONGEST_BODY)
+        } else {
+            return starve(ring);
+        };
+        self.chunks.push_back(Chunk { position: self.room.0, until: self.pushed });
+        true
+    }
+}
+
+/// Asks to hear when there is room, and says that there is none.
+fn starve(ring: &Ring) -> bool {
+    if ring.starved.0.load(Relaxed) == 0 {
+        ring.starved.0.store(1, Relaxed);
+    }
+    false
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -259,43 +359,32 @@ pub struct Frame<'a> {
     pub label: Label,
     pub head: &'a [u8],
     pub body: &'a [u8],
-    after: Position,
-}
-
-/// Proof that a frame has been read, for [`Consumer::pass`].
-#[derive(Clone, Copy, Debug)]
-pub struct Read(Position);
-
-impl Frame<'_> {
-    #[inline(always)]
-    pub fn finish(self) -> Read {
-        Read(self.after)
-    }
 }
 
 #[derive(Debug, Default)]
 pub struct Consumer {
-    position: Position,
+    passed: u32,
+    answered: u32,
 }
 
 impl Consumer {
     /// Whether at least `count` frames wait.
     #[inline(always)]
     pub fn has_frames(&self, ring: &Ring, count: u32) -> bool {
-        let stamp = self.position.frames.wrapping_add(count);
+        let stamp = self.passed.wrapping_add(count);
         ring.slot(stamp.wrapping_sub(1)).stamp.load(Acquire) == stamp
     }
 
     /// Whether the producer waits for frames that have not been passed.
     #[inline(always)]
     pub fn is_awaited(&self, ring: &Ring) -> bool {
-        (1..=SLOTS).contains(&ring.awaited.0.load(Relaxed).wrapping_sub(self.position.frames))
+        (1..=SLOTS).contains(&ring.awaited.0.load(Relaxed).wrapping_sub(self.passed))
     }
 
     /// Starts to fetch the next `count` slots, so that their cache misses overlap.
     #[inline(always)]
     pub fn prefetch(&self, ring: &Ring, count: u32) {
-        (0..count).for_each(|ahead| prefetch(ring.slot(self.position.frames.wrapping_add(ahead))));
+        (0..count).for_each(|ahead| prefetch(ring.slot(self.passed.wrapping_add(ahead))));
     }
 
     /// The oldest frame that has not been passed.
@@ -303,37 +392,44 @@ impl Consumer {
     /// # Safety
     /// This must be the ring's only consumer, and always be used with the same ring.
     #[inline(always)]
-    pub unsafe fn peek<'a>(&'a self, ring: &'a Ring) -> Option<Frame<'a>> {
+    pub unsafe fn peek<'a>(
+        &'a self,
+        ring: &'a Ring,
+        chunks: Option<&'a Chunks>,
+    ) -> Option<Frame<'a>> {
         if !self.has_frames(ring, 1) {
             return None;
         }
         // SAFETY: the slot is stamped, and cannot be released while `self` is borrowed.
-        let contents = unsafe { &*ring.slot(self.position.frames).contents.get() };
-        let (head, rest) = contents.bytes.split_at(contents.head_length.into());
-        let mut after = Position { frames: self.position.frames.wrapping_add(1), ..self.position };
-        let length = contents.body_length;
-        let body = if let Some(body) = rest.get(..length as usize) {
-            body
-        } else {
-            let start = if contents.wraps != 0 { next_lap(after.bytes) } else { after.bytes };
-            after.bytes = start.wrapping_add(length.next_multiple_of(LINE));
+        let contents = unsafe { &*ring.slot(self.passed).contents.get() };
+        let (head, rest) = contents.bytes.split_at(usize::from(contents.lengths as u8));
+        let length = contents.lengths >> 8;
+        let body = match rest.get(..length as usize) {
+            Some(body) => body,
             // SAFETY: these bytes belong to the stamped slot.
-            unsafe { &*ring.bulk(start, length as usize) }
+            None => unsafe { &*ring.body(chunks, u32::from(contents.line) * LINE, length)? },
         };
         let label = Label { tag: contents.tag, kind: contents.kind, detail: contents.detail };
-        Some(Frame { label, head, body, after })
+        Some(Frame { label, head, body })
     }
 
     #[inline(always)]
-    pub fn pass(&mut self, frame: Read) {
-        self.position = frame.0;
+    pub fn pass(&mut self) {
+        self.passed = self.passed.wrapping_add(1);
     }
 
-    /// Gives the passed frames' room back. Returns whether the producer was waiting for some.
+    pub fn passed(&self) -> u32 {
+        self.passed
+    }
+
+    /// Gives the passed frames' room back, and says whether they have been `answered` too. Returns
+    /// whether the producer was waiting for room.
     #[inline(always)]
-    pub fn release(&mut self, ring: &Ring) -> bool {
-        let Position { frames, bytes } = self.position;
-        ring.consumed.0.store(u64::from(bytes) << 32 | u64::from(frames), Release);
-        ring.starved.0.load(Relaxed) && ring.starved.0.swap(false, Relaxed)
+    pub fn release(&mut self, ring: &Ring, answered: bool) -> bool {
+        if answered {
+            self.answered = self.passed;
+        }
+        ring.progress.0.store(u64::from(self.answered) << 32 | u64::from(self.passed), Release);
+        ring.starved.0.load(Relaxed) != 0 && ring.starved.0.swap(0, Relaxed) != 0
     }
 }

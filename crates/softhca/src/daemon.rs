@@ -32,6 +32,7 @@ fn serve(options: &Options) -> Result<()> {
         .canonicalize()
         .with_context(|| format!("cannot use {}; set TMPDIR", temporary.display()))?;
     os::process::detach()?;
+    os::thread::schedule_freely();
     let listener = stdin().try_clone_to_owned()?.into();
     let null = File::options().read(true).write(true).open("/dev/null")?;
     dup2_stdin(&null)?;

@@ -19,6 +19,13 @@ pub enum QpKind {
 
 impl QpKind {
     #[inline]
+    pub fn from_code(code: u8) -> Option<Self> {
+        [Self::Rc, Self::Uc, Self::Ud, Self::XrcSend, Self::XrcReceive]
+            .into_iter()
+            .find(|&kind| kind as u8 == code)
+    }
+
+    #[inline]
     pub const fn service(self) -> Service {
         match self {
             Self::Rc => Service::Rc,
@@ -123,7 +130,6 @@ impl Capacities {
             ("max_recv_wr", self.max_recv_wr, limits::QUEUE_DEPTH),
             ("max_send_sge", self.max_send_sge, limits::SGES),
             ("max_recv_sge", self.max_recv_sge, limits::SGES),
-            ("max_inline_data", self.max_inline_data, limits::INLINE_BYTES),
         ] {
             require!(
                 asked <= limit,
@@ -131,6 +137,12 @@ impl Capacities {
                 "{name} is {asked}, above the device's limit of {limit}"
             );
         }
+        let (asked, limit) = (self.max_inline_data, limits::INLINE_BYTES);
+        require!(
+            asked <= limit,
+            InlineLimit,
+            "max_inline_data is {asked}, above the device's limit of {limit}"
+        );
         Ok(())
     }
 }

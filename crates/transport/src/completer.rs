@@ -2,8 +2,8 @@
 
 use crate::memory::Spans;
 use crate::{
-    Access, Action, Arrival, Completion, Device, Failure, QpState, QueuePair, SendFlags, Slot,
-    Status,
+    Access, Action, Arrival, Completion, Device, FailedRequest, Failure, QpState, QueuePair,
+    SendFlags, Slot, Status,
 };
 use wire::packet::{Operation, Syndrome};
 use wire::{Counter, Psn};
@@ -150,6 +150,7 @@ impl QueuePair {
             device.complete(self.config.send_cq, Completion { length: entry.length, ..completion });
         }
         requester.queue.pop();
+        requester.copied = 0;
         requester.started = requester.started.saturating_sub(1);
         requester.cursor = requester.cursor.saturating_sub(1);
     }
@@ -169,7 +170,9 @@ impl QueuePair {
 
     pub(crate) fn fail_oldest(&mut self, status: Status, cause: String, device: &mut impl Device) {
         let entry = &self.requester.queue[0];
-        let request = Some((entry.request.action, entry.length));
+        let psns = (self.requester.unacknowledged, self.requester.frontier);
+        let request =
+            Some(FailedRequest { action: entry.request.action, length: entry.length, psns });
         self.failure = Some(Box::new(Failure { status: Some(status), request, cause }));
         self.finish_oldest(status, device);
     }

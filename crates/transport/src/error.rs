@@ -1,10 +1,13 @@
 //! Why a verb was refused, and why a request failed.
 
 use crate::{Action, Status};
+use wire::Psn;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorKind {
     Invalid,
+    /// A queue pair is to take more inline data than the device can.
+    InlineLimit,
     Full,
     Unsupported,
 }
@@ -41,7 +44,14 @@ pub(crate) use require;
 pub struct Failure {
     /// The status of the completion, if the program gets one.
     pub status: Option<Status>,
-    /// The send request that failed, and its length.
-    pub request: Option<(Action, u32)>,
+    pub request: Option<FailedRequest>,
     pub cause: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FailedRequest {
+    pub action: Action,
+    pub length: u32,
+    /// The oldest PSN that was not acknowledged, and the first that was never sent.
+    pub psns: (Psn, Psn),
 }

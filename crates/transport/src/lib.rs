@@ -13,6 +13,7 @@
 //! [`QueuePair::needs_tick`].
 #![forbid(unsafe_code)]
 
+mod admission;
 mod attributes;
 mod completer;
 mod completion;
@@ -34,13 +35,14 @@ mod work;
 
 pub mod limits;
 
+pub use admission::{Admission, Rejection, SourceTag};
 pub use attributes::{AttributeMask, Attributes, Capacities, QpKind, QpState};
 pub use completion::{Completion, CompletionKind, Origin, Slot};
 pub use congestion::{CongestionWindow, Feedback};
-pub use error::{Error, ErrorKind, Failure};
+pub use error::{Error, ErrorKind, FailedRequest, Failure};
 pub use memory::{Access, Denial, Pd, Region, RegionKind, Sge, Spans};
 pub use payload::{Borrower, Payload};
-pub use queue_pair::{QpConfig, QueuePair, Receives};
+pub use queue_pair::{PortFacts, QpConfig, QueuePair, Receives};
 pub use receive_queue::ReceiveQueue;
 pub use slots::Slots;
 pub use surroundings::{

@@ -4,12 +4,12 @@ use crate::error::require;
 use crate::requester::Requester;
 use crate::responder::Responder;
 use crate::{
-    Arrival, AttributeMask, Attributes, Capacities, Carrier, Completion, CompletionKind, Cq,
-    Device, Error, Failure, Feedback, Pd, QpEvent, QpKind, QpState, ReceiveQueue, Sge, Slot, Srq,
-    Status, Xrcd, transitions,
+    Admission, Arrival, AttributeMask, Attributes, Capacities, Carrier, Completion, CompletionKind,
+    Cq, Device, Error, Failure, Feedback, Pd, QpEvent, QpKind, QpState, ReceiveQueue, Sge, Slot,
+    SourceTag, Srq, Status, Xrcd, transitions,
 };
 use wire::packet::{Header, Operation};
-use wire::{Counter, Mtu, PKey, Psn, Qpn};
+use wire::{Lid, Mtu, PKey, Psn, Qpn};
 
 /// Where a queue pair's receives come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,12 +35,22 @@ pub struct QpConfig {
     pub signal_all: bool,
 }
 
+/// What a queue pair's port, and the way from there to its peer, settle for it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PortFacts {
+    pub pkey: PKey,
+    /// The longest datagram.
+    pub mtu: Mtu,
+    pub source: SourceTag,
+    pub peer_lid: Lid,
+}
+
 #[derive(Debug)]
 pub struct QueuePair {
     pub(crate) number: Qpn,
     pub(crate) config: QpConfig,
     pub(crate) attributes: Attributes,
-    pub(crate) pkey: PKey,
+    pub(crate) facts: PortFacts,
     pub(crate) receive_queue: ReceiveQueue,
     pub(crate) requester: Requester,
     pub(crate) responder: Responder,
@@ -69,7 +79,7 @@ impl QueuePair {
             number,
             config,
             attributes: Attributes::default(),
-            pkey: PKey::default(),
+            facts: PortFacts::default(),
             receive_queue: ReceiveQueue::new(max_recv_wr, max_recv_sge),
             requester: Requester::default(),
             responder: Responder::default(),
@@ -100,7 +110,13 @@ impl QueuePair {
 
     #[inline(always)]
     pub fn pkey(&self) -> PKey {
-        self.pkey
+        self.facts.pkey
+    }
+
+    #[inline(always)]
+    pub fn admission(&self) -> Admission {
+        let PortFacts { pkey, source, .. } = self.facts;
+        Admission { state: self.state(), kind: self.config.kind, pkey, source }
     }
 
     #[inline(always)]
@@ -166,11 +182,10 @@ impl QueuePair {
         self.notice_drained(device);
     }
 
-    /// Gives the queue pair what its port's tables hold for it: the P_Key, and a datagram's MTU.
-    pub fn follow_port(&mut self, pkey: PKey, mtu: Mtu) {
-        self.pkey = pkey;
+    pub fn follow_port(&mut self, facts: PortFacts) {
+        self.facts = facts;
         if self.config.kind == QpKind::Ud {
-            self.attributes.path_mtu = mtu;
+            self.attributes.path_mtu = facts.mtu;
         }
     }
 
@@ -208,16 +223,13 @@ impl QueuePair {
         }
     }
 
-    /// Takes a packet that is addressed to this queue pair and comes from where it should.
+    /// Takes a packet that is addressed to this queue pair.
     #[inline(always)]
     pub fn receive(&mut self, arrival: &Arrival<'_>, device: &mut impl Device) {
         let header = arrival.header;
-        if !self.state().receives() {
-            device.count(Counter::QpNotReady);
-        } else if header.service != self.config.kind.service() {
-            device.count(Counter::WrongService);
-        } else if !self.pkey.admits(header.pkey) {
-            device.count(Counter::WrongPKey);
+        if let Err(rejection) = self.admission().check(header.service, header.pkey, arrival.source)
+        {
+            device.count(rejection.counter());
         } else if header.operation.is_response() {
             self.take_response(arrival, device);
         } else {
@@ -243,6 +255,18 @@ impl QueuePair {
     #[inline(always)]
     pub fn should_reply_before(&self, header: &Header) -> bool {
         self.responder.replies.has_reads() && header.operation != Operation::Read
+    }
+
+    /// Whether a response or an acknowledgement has yet to leave.
+    #[inline(always)]
+    pub fn owes_replies(&self) -> bool {
+        !self.responder.replies.is_empty()
+    }
+
+    /// One of the writes to storage that [`Device::persist`] asked for has finished.
+    pub fn note_persisted(&mut self) {
+        let unpersisted = &mut self.responder.replies.unpersisted;
+        *unpersisted = unpersisted.saturating_sub(1);
     }
 
     /// The PSN of the peer's next request.
@@ -341,7 +365,8 @@ impl QueuePair {
 
     #[inline(always)]
     pub(crate) fn notice_drained(&mut self, device: &mut impl Device) {
-        if self.attributes.sq_draining && self.requester.started == 0 {
+        if self.attributes.sq_draining && self.requester.started == 0 && self.requester.copied == 0
+        {
             self.attributes.sq_draining = false;
             if self.attributes.en_sqd_async_notify {
                 device.raise(self.number, QpEvent::Drained);
@@ -357,7 +382,7 @@ impl QueuePair {
             operation,
             first: true,
             last: true,
-            pkey: self.pkey,
+            pkey: self.facts.pkey,
             destination: self.attributes.dest_qp,
             psn,
             ..Header::default()

@@ -35,6 +35,8 @@ pub(crate) struct Replies {
     pub queue: VecDeque<Reply>,
     /// The ACK or NAK that follows them. Each ACK replaces the one before.
     pub verdict: Option<(Psn, Syndrome)>,
+    /// Nothing leaves until this many flushes have reached storage.
+    pub unpersisted: u32,
 }
 
 impl Replies {
@@ -69,6 +71,9 @@ impl QueuePair {
         carrier: &mut impl Carrier,
     ) -> bool {
         while !self.responder.replies.queue.is_empty() {
+            if self.responder.replies.unpersisted > 0 {
+                return true;
+            }
             if !self.send_part(device, carrier) {
                 return false;
             }

@@ -31,6 +31,8 @@ pub(crate) struct Requester {
     pub frontier: Psn,
     /// Requests in flight that hold one of the responder's read slots.
     pub reads: u8,
+    /// How much of the oldest request a shortcut has copied. It has no PSN until all is.
+    pub copied: u32,
     pub timer: Timer,
     pub gap_is_excused: bool,
     pub feedback: Feedback,
@@ -115,7 +117,7 @@ impl QueuePair {
         if is_new {
             let fenced = reads > 0 && entry.request.flags.contains(SendFlags::FENCE);
             if fenced
-                || self.state() != QpState::Rts
+                || self.state() != QpState::Rts && (cursor > 0 || self.requester.copied == 0)
                 || self.requester.in_flight() >= MOST_IN_FLIGHT
             {
                 return Step::Wait;
@@ -129,12 +131,16 @@ impl QueuePair {
             return Step::Wait;
         }
         if is_new && cursor == 0 && operation != Operation::Send {
-            if self.try_shortcut(device, carrier) {
-                return Step::Done;
+            if let Some(step) = self.try_shortcut(device, carrier) {
+                return step;
             }
         } else if is_new
             && let (Operation::Read, Action::Read(remote)) = (operation, entry.request.action)
-            && carrier.is_shortcut_worth_a_wait(remote, entry.length)
+            && carrier.is_shortcut_worth_a_wait(
+                remote,
+                entry.length,
+                self.attributes.initiator_depth().into(),
+            )
         {
             return Step::Wait;
         }
@@ -149,16 +155,16 @@ impl QueuePair {
         }
         let index = if is_new { 0 } else { next.since(entry.first_psn) as u32 };
         let offset = index * mtu.bytes();
-        let (mut end, mut lent_under) = (index + carrier.burst(mtu).min(window), None);
+        let (mut end, mut lent_under) = (entry.packets, None);
         if operation == Operation::Read {
             end = entry.end_of_part(index);
-        } else if end >= entry.packets {
-            end = entry.packets;
-        } else if reliable
-            && let Some(key) = entry.only_key()
-            && let Some(burst) = carrier.loan_burst(key, entry.length - offset, mtu)
-        {
-            (end, lent_under) = (entry.packets.min(index + burst.min(window)), Some(key));
+        } else if index + 1 < end {
+            let loan =
+                |key| Some((carrier.loan_burst(key, entry.length - offset, mtu)?, Some(key)));
+            let loan = entry.only_key().filter(|_| reliable).and_then(loan);
+            let burst;
+            (burst, lent_under) = loan.unwrap_or_else(|| (carrier.burst(mtu), None));
+            end = end.min(index + burst.min(window));
         }
         let length = entry.length.min(end * mtu.bytes()) - offset;
         let mut payload = Spans::new();
@@ -309,8 +315,13 @@ impl QueuePair {
         }
     }
 
-    /// Offers the oldest request to the carrier. If it declines, packets will find out why.
-    fn try_shortcut(&mut self, device: &mut impl Device, carrier: &mut impl Carrier) -> bool {
+    /// Offers the oldest request to the carrier. If it declines, packets carry the request from its
+    /// start, and find out why.
+    fn try_shortcut(
+        &mut self,
+        device: &mut impl Device,
+        carrier: &mut impl Carrier,
+    ) -> Option<Step> {
         let entry = &self.requester.queue[0];
         let atomic = match entry.request.action {
             Action::Write(_, Extra::None) | Action::Read(_) => None,
@@ -318,12 +329,12 @@ impl QueuePair {
                 Some(AtomicOperation::CompareSwap { compare, swap })
             }
             Action::FetchAdd { add, .. } => Some(AtomicOperation::FetchAdd(add)),
-            _ => return false,
+            _ => return None,
         };
         let (Some((remote, needed)), Target::Peer) =
             (entry.request.action.remote(), entry.request.target)
         else {
-            return false;
+            return None;
         };
         let mut local = Spans::new();
         let psns = (self.requester.next, self.requester.next.plus(entry.packets));
@@ -331,24 +342,28 @@ impl QueuePair {
             (entry.length, self.requester.occupied.max(device.unpolled(self.config.send_cq)));
         let writes = needed != Access::REMOTE_WRITE;
         let rights = (self.config.pd, if writes { Access::LOCAL_WRITE } else { Access::empty() });
-        let taken = entry.resolve((0, length), rights, device, &mut local).is_ok()
-            && carrier.take_shortcut(&Shortcut {
-                qp: self,
-                remote,
-                length,
-                needed,
-                atomic,
-                local: &local,
-                psns,
-                unpolled,
-            });
-        if taken {
-            if !writes {
-                entry.note_sent(&local, device);
-            }
-            self.requester.start_at(psns.1);
-            self.finish_oldest(Status::Success, device);
+        entry.resolve((0, length), rights, device, &mut local).ok()?;
+        let copied = carrier.take_shortcut(&Shortcut {
+            qp: self,
+            remote,
+            length,
+            needed,
+            atomic,
+            local: &local,
+            copied: self.requester.copied,
+            psns,
+            unpolled,
+        })?;
+        if copied < length {
+            self.requester.copied = copied;
+            return Some(Step::NoRoom);
         }
-        taken
+        if !writes {
+            entry.note_sent(&local, device);
+        }
+        self.requester.start_at(psns.1);
+        self.finish_oldest(Status::Success, device);
+        self.notice_drained(device);
+        Some(Step::Done)
     }
 }

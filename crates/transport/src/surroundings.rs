@@ -1,8 +1,10 @@
 //! What a queue pair asks of the world around it.
 
 use crate::{
-    Access, Bind, Completion, Datagram, Origin, Payload, Pd, QueuePair, ReceiveQueue, Region, Span,
+    Access, Bind, Completion, Datagram, Origin, Payload, Pd, QueuePair, ReceiveQueue, Region,
+    SourceTag, Span,
 };
+use std::ops::Range;
 use wire::packet::{Header, RemoteAddress};
 use wire::{Counter, Key, Mtu, Psn, Qpn, grh};
 
@@ -61,8 +63,9 @@ pub trait Device {
     fn fetch(&mut self, span: Span, bytes: &mut [u8]);
     /// Changes an aligned word in one step, and returns what it held.
     fn atomic(&mut self, address: u64, operation: AtomicOperation) -> u64;
-    /// Writes memory back to the file that it maps, if any.
-    fn persist(&mut self, address: u64, length: u64);
+    /// Has memory written back to the file that it maps, if any. That is slow, so the queue pair
+    /// answers nothing more until it hears [`QueuePair::note_persisted`].
+    fn persist(&mut self, qp: Qpn, memory: Range<u64>);
     fn bind(&mut self, bind: &Bind, pd: Pd, qp: Qpn) -> Result<(), String>;
     fn invalidate(&mut self, key: Key, pd: Pd, qp: Qpn) -> Result<(), String>;
 
@@ -95,6 +98,7 @@ pub struct Arrival<'a> {
     pub payload: Payload<'a>,
     /// The sender's MTU, if the payload stands for several packets.
     pub mtu: Option<Mtu>,
+    pub source: SourceTag,
     /// Only datagrams need this and the GRH.
     pub origin: Origin,
     pub grh: Option<&'a [u8; grh::LENGTH]>,
@@ -118,6 +122,8 @@ pub struct Shortcut<'a> {
     pub needed: Access,
     pub atomic: Option<AtomicOperation>,
     pub local: &'a [Span],
+    /// How many of its bytes earlier calls have copied.
+    pub copied: u32,
     /// The PSN that the peer must expect, and the one that it is to expect afterwards.
     pub psns: (Psn, Psn),
     /// How many requests the program has posted, at least, without having seen them complete.
@@ -127,7 +133,7 @@ pub struct Shortcut<'a> {
 /// The way from one queue pair to its peers.
 pub trait Carrier {
     /// The most payload that one packet may carry, in MTUs.
-    fn burst(&self, mtu: Mtu) -> u32;
+    fn burst(&mut self, mtu: Mtu) -> u32;
 
     /// Takes the place of [`burst`](Self::burst) if the carrier would leave these bytes of a
     /// reliable message where they are, for the peer to fetch.
@@ -151,13 +157,15 @@ pub trait Carrier {
     /// Takes the packet, unless there is no room for it. A packet that is taken may yet be lost.
     fn send(&mut self, packet: &Packet<'_>) -> bool;
 
-    /// Whether a read gains by waiting for earlier requests, so that it can take a shortcut.
-    fn is_shortcut_worth_a_wait(&self, _remote: RemoteAddress, _length: u32) -> bool {
+    /// Whether a read gains by waiting for earlier requests, so that it can take a shortcut. `depth`
+    /// is how many its queue pair may have in flight.
+    fn is_shortcut_worth_a_wait(&self, _remote: RemoteAddress, _length: u32, _depth: u32) -> bool {
         false
     }
 
-    /// Executes the request, unless anything at all speaks against it.
-    fn take_shortcut(&mut self, _shortcut: &Shortcut<'_>) -> bool {
-        false
+    /// Executes the request, unless anything at all speaks against it. Returns how many of its
+    /// bytes have been copied by now: a long one takes several calls.
+    fn take_shortcut(&mut self, _shortcut: &Shortcut<'_>) -> Option<u32> {
+        None
     }
 }

@@ -121,7 +121,7 @@ impl QueuePair {
         }
     }
 
-    /// The peer could not fetch a lent packet. Its NAK is to follow, and will use up no retry.
+    /// A packet has been lent. If the peer cannot fetch it, its NAK is to use up no retry.
     pub fn excuse_next_gap(&mut self) {
         self.requester.gap_is_excused = true;
     }

@@ -7,8 +7,8 @@ use protocol::device::Rate;
 use protocol::device::{self, NAME, PCI_ADDRESS, PCI_BUS};
 use protocol::files::DeviceFile;
 use protocol::{DeviceDescription, LinkKind, NodeId, PortDescription, PortState};
-use shm::Counter;
 use std::fmt::Display;
+use wire::Counter;
 use wire::Gid;
 
 /// Counters that Linux shows, for things that cannot happen here.

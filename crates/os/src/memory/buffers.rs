@@ -44,11 +44,9 @@ impl SharedBuffers {
             self.live.remove(&address).zip(self.memfd.as_ref()).ok_or(Errno::INVAL)?;
         // SAFETY: `allocate` made this mapping, and only the program had pointers into it.
         unsafe { munmap(with_exposed_provenance_mut(address as usize), length)? };
-        fallocate(
-            memfd,
-            FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
-            offset,
-            length as u64,
-        )
+        // The buffer has gone, even if its memory stays in use.
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        let _ = fallocate(memfd, flags, offset, length as u64);
+        Ok(())
     }
 }

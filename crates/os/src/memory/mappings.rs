@@ -7,6 +7,7 @@ use rustix::io::{Errno, Result};
 use rustix::mm::{Advice, MsyncFlags};
 use std::ffi::c_void;
 use std::ops::Range;
+use std::sync::Mutex;
 
 /// `PROCMAP_QUERY`, from Linux 6.11.
 const QUERY: libc::c_ulong = 0xc068_6611;
@@ -85,6 +86,8 @@ pub enum Fit {
 #[derive(Debug)]
 pub struct AddressSpace {
     maps: OwnedFd,
+    /// The kernel keeps one place in the text for each open file.
+    reading: Mutex<()>,
     answers_queries: bool,
     populates: bool,
 }
@@ -92,8 +95,12 @@ pub struct AddressSpace {
 impl AddressSpace {
     pub fn open() -> Result<Self> {
         let maps = rustix::fs::open("/proc/self/maps", OFlags::CLOEXEC, Mode::empty())?;
-        let mut space =
-            Self { maps: crate::kept::keep(maps), answers_queries: false, populates: false };
+        let mut space = Self {
+            maps: crate::kept::keep(maps),
+            reading: Mutex::new(()),
+            answers_queries: false,
+            populates: false,
+        };
         let here = std::ptr::from_ref(&space).addr() as u64;
         space.answers_queries = space.query(here).is_some();
         space.populates = populate(here..here + 1, false).is_ok();
@@ -105,7 +112,7 @@ impl AddressSpace {
         if self.answers_queries {
             return fit(range, write, |address| self.query(address));
         }
-        let mut list = Mapping::list(&self.maps).unwrap_or_default().into_iter();
+        let mut list = self.list().unwrap_or_default().into_iter();
         fit(range, write, |address| list.find(|mapping| mapping.range.contains(&address)))
     }
 
@@ -124,7 +131,7 @@ impl AddressSpace {
     pub fn is_vacant(&self, range: Range<u64>) -> bool {
         let is_apart =
             |other: &Mapping| other.range.end <= range.start || range.end <= other.range.start;
-        Mapping::list(&self.maps).is_ok_and(|list| list.iter().all(is_apart))
+        self.list().is_ok_and(|list| list.iter().all(is_apart))
     }
 
     /// Faults the pages in ahead of their use.
@@ -138,6 +145,11 @@ impl AddressSpace {
         let (start, length) = page_pointer(range);
         // SAFETY: it changes no byte of memory. Unmapped pages have nothing to write back.
         let _ = unsafe { rustix::mm::msync(start, length, MsyncFlags::SYNC) };
+    }
+
+    fn list(&self) -> Result<Vec<Mapping>> {
+        let _alone = self.reading.lock();
+        Mapping::list(&self.maps)
     }
 
     fn query(&self, address: u64) -> Option<Mapping> {

@@ -52,7 +52,10 @@ fn exchange(line: Option<Box<Line>>) -> Option<Box<Line>> {
 pub fn call(request: &Request) -> Result<(Reply, Vec<OwnedFd>)> {
     let line = Line::take()?;
     let answer = line.connection.call(request, &[]).map_err(gone_is_no_device)?;
-    exchange(Some(line));
+    // A daemon that is out of descriptors hangs up after saying so.
+    if !matches!(answer.0, Reply::Refused { errno: libc::EMFILE, .. }) {
+        exchange(Some(line));
+    }
     match answer {
         (Reply::Refused { errno, .. }, _) => Err(Errno::from_raw_os_error(errno)),
         answer => Ok(answer),

@@ -64,7 +64,7 @@ pub unsafe fn write(file: File, written: &[u8]) -> Result<usize> {
     let result = CommandResult::of(&outcome)?;
     forecast::keep(result.foreseen, file.id, began);
     if let Some(cause) = result.cause {
-        adapter::report("rdma_cm", cause);
+        runtime::report("rdma_cm", cause);
     }
     errno_to_result(outcome.errno)?;
     if let Some(old) = old_channel {

@@ -1,15 +1,16 @@
 //! Address vectors, address handles and multicast groups.
 
-use super::call::{invalid, or_errno, or_minus_one, or_null};
+use super::call::{clear_up, invalid, or_errno, or_minus_one, or_null};
 use super::context::Context;
 use super::domains::{Domain, Place};
 use super::object::{Hold, Kind, Object, Owned, Rank, destroy};
 use super::queries;
 use super::queue_pairs::Qp;
 use abi::*;
-use adapter::{Adapter, Result};
+use device::Result;
 use libc::c_int;
 use protocol::narrow;
+use runtime::Adapter;
 use std::mem::MaybeUninit;
 use transport::{Path, Pd};
 use wire::grh::{self, Grh};
@@ -146,11 +147,11 @@ pub extern "C" fn ibv_create_ah_from_wc(
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_attach_mcast(qp: &Object<Qp>, group: &[u8; 16], lid: u16) -> c_int {
     or_errno("ibv_attach_mcast", || {
-        qp.adapter()?.attach_multicast(qp.number, Gid(*group), Lid::from_short(lid))
+        qp.adapter()?.attach_multicast(qp.handle, Gid(*group), Lid::from_short(lid))
     })
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn ibv_detach_mcast(qp: &Object<Qp>, group: &[u8; 16], _lid: u16) -> c_int {
-    or_errno("ibv_detach_mcast", || qp.adapter()?.detach_multicast(qp.number, Gid(*group)))
+pub extern "C" fn ibv_detach_mcast(qp: &'static Object<Qp>, &group: &[u8; 16], _lid: u16) -> c_int {
+    clear_up("ibv_detach_mcast", move || qp.adapter()?.detach_multicast(qp.handle, Gid(group)))
 }

@@ -1,12 +1,12 @@
 //! The `ibv_wr_*` calls, which build a batch of requests and post it whole or not at all.
 
 use super::call::{array, invalid, or_errno};
-use super::object::Object;
+use super::object::{Object, member};
 use super::queue_pairs::Qp;
 use super::requests::{datagram, immediate, remote, send_flags, sges};
 use super::windows::posted_binding;
 use abi::*;
-use adapter::{Error, Result, require};
+use device::{Error, Result, require};
 use libc::{c_int, c_void};
 use std::ops::Range;
 use transport::{Action, QpKind, SendFlags, SendRequest, Sge, Target, limits};
@@ -87,7 +87,7 @@ impl Batch {
         for &index in &self.copied {
             self.sges[index].address += self.copies.as_ptr().expose_provenance() as u64;
         }
-        let mut sender = qp.adapter()?.sender(qp.number);
+        let mut sender = qp.adapter()?.sender(qp.handle)?;
         // Posting checks the first one in time.
         for ((request, part), earlier) in self.requests.iter().zip(0..).skip(1) {
             sender.check(request, &self.sges[part.clone()], earlier)?;
@@ -110,7 +110,8 @@ fn build(qp: &Object<Qp>, step: impl FnOnce(&mut Batch) -> Result) {
 
 #[inline(always)]
 fn begin(qp: &Object<Qp>, action: Result<Action>) {
-    let (id, flags) = qp.with_c(|c| (c.wr_id, send_flags(c.wr_flags) - SendFlags::INLINE));
+    let id = member!(qp, wr_id).get();
+    let flags = send_flags(member!(qp, wr_flags).get()) - SendFlags::INLINE;
     build(qp, |batch| {
         let request = SendRequest { id, flags, action: action?, target: qp.default_target() };
         batch.requests.push((request, 0..0));

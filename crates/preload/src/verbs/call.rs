@@ -1,6 +1,8 @@
 //! How a verb ends: no panic crosses into C, and a failure is told in one of libibverbs' three ways.
 
-use adapter::{Error, Result};
+use super::interruption;
+use super::process::Process;
+use device::{Error, Result};
 use libc::c_int;
 use rustix::io::Errno;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -11,22 +13,42 @@ pub fn attempt<T>(verb: &str, work: impl FnOnce() -> Result<T>) -> std::result::
     let work = || {
         // Only an open device knows of faults, so that verb asks for itself.
         if verb != "ibv_open_device" {
-            adapter::check_call(verb)?;
+            runtime::check_call(verb)?;
         }
         work()
     };
-    match catch_unwind(AssertUnwindSafe(work)) {
-        Ok(Ok(value)) => Ok(value),
-        Ok(Err(error)) => Err(refuse(verb, error)),
-        Err(_) => Err(refuse(verb, Error::new(Errno::IO, "this is a bug in softhca"))),
+    let shielded = || catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(fail_device()));
+    let outcome = interruption::run_alone(shielded).unwrap_or_else(|| Err(would_deadlock()));
+    outcome.map_err(|error| refuse(verb, error))
+}
+
+/// For a verb that a signal handler may call. If it is postponed, it counts as having succeeded.
+pub fn clear_up(verb: &'static str, work: impl FnOnce() -> Result + 'static) -> c_int {
+    if !interruption::is_interrupting() {
+        return or_errno(verb, work);
     }
+    interruption::postpone(move || _ = or_errno(verb, work));
+    0
+}
+
+#[cold]
+fn fail_device() -> Error {
+    if let Some(adapter) = Process::current().open_adapter() {
+        adapter.note_panic();
+    }
+    Error::new(Errno::IO, "this is a bug in softhca")
+}
+
+#[cold]
+fn would_deadlock() -> Error {
+    Error::new(Errno::DEADLK, "a signal handler that has interrupted a verb can only clear up")
 }
 
 #[cold]
 fn refuse(verb: &str, error: Error) -> c_int {
     let errno = error.errno();
     if !super::routine::is_routine(verb, &error) {
-        adapter::report(verb, &error);
+        runtime::report(verb, &error);
     }
     drop(error);
     set_errno(errno)

@@ -4,12 +4,13 @@ use super::call::{attempt, known_bits, or_errno, or_null};
 use super::context::Context;
 use super::domains::Domain;
 use super::events::{Channel, Source};
-use super::object::{Hold, Kind, Object, Owned, Rank, destroy};
+use super::object::{Hold, Kind, Object, Owned, Rank, destroy, member};
 use super::turn::Turn;
 use abi::*;
-use adapter::{Adapter, Result, require};
+use device::{CqHandle, Result, require};
 use libc::{c_int, c_void};
 use protocol::narrow;
+use runtime::Adapter;
 use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 use std::sync::Arc;
@@ -21,7 +22,7 @@ const TIMESTAMPS: u64 =
     IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
 
 pub struct Cq {
-    pub id: transport::Cq,
+    pub queue: CqHandle,
     link: LinkKind,
     pub source: Arc<Source>,
     /// What `ibv_start_poll` or `ibv_next_poll` last found, and when it completed.
@@ -36,7 +37,7 @@ impl Kind for Cq {
     const RANK: Rank = Rank::Store;
 
     fn destroy(&self, adapter: &Adapter) -> Result {
-        adapter.destroy_cq(self.id)
+        adapter.destroy_cq(&self.queue)
     }
 
     fn source(&self) -> Option<&Source> {
@@ -97,14 +98,14 @@ pub unsafe extern "C" fn create_cq_ex(
 
         let session = context.session()?;
         let source = Source::new(&session, channel);
-        let (id, cqe) = session.adapter.create_cq(
+        let (queue, cqe) = session.adapter.create_cq(
             wanted.cqe,
             wanted.wc_flags & TIMESTAMPS != 0,
             source.cookie(),
         )?;
         let holds = [channel.map(|channel| channel.hold.clone()), parent_domain];
         let cq = Cq {
-            id,
+            queue,
             link: session.link,
             source: source.clone(),
             current: Turn::default(),
@@ -126,8 +127,8 @@ pub unsafe extern "C" fn create_cq_ex(
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_resize_cq(cq: &Object<Cq>, entries: u32) -> c_int {
     or_errno("ibv_resize_cq", || {
-        let entries = cq.adapter()?.resize_cq(cq.id, entries)?;
-        cq.with_c(|c| c.base.cqe = entries);
+        let entries = cq.adapter()?.resize_cq(&cq.queue, entries)?;
+        member!(cq, base.cqe).set(entries);
         Ok(())
     })
 }
@@ -138,12 +139,12 @@ pub extern "C" fn ibv_destroy_cq(cq: Option<Owned<Cq>>) -> c_int {
 }
 
 pub extern "C" fn req_notify_cq(cq: &Object<Cq>, solicited_only: c_int) -> c_int {
-    or_errno("ibv_req_notify_cq", || cq.adapter()?.arm(cq.id, solicited_only != 0))
+    or_errno("ibv_req_notify_cq", || cq.adapter()?.arm(&cq.queue, solicited_only != 0))
 }
 
 pub unsafe extern "C" fn poll_cq(cq: &Object<Cq>, room: c_int, mut next: *mut ibv_wc) -> c_int {
     let polled = attempt("ibv_poll_cq", || {
-        cq.adapter()?.poll(cq.id, room.max(0) as usize, |completion, _| {
+        cq.adapter()?.poll(&cq.queue, room.max(0) as usize, |completion, _| {
             // SAFETY: the array has room for as many as we asked for.
             unsafe {
                 next.write(to_c(completion, cq.link));
@@ -193,9 +194,10 @@ extern "C" fn start_poll(cq: &Object<Cq>, wanted: Option<&ibv_poll_cq_attr>) -> 
 
 extern "C" fn next_poll(cq: &Object<Cq>) -> c_int {
     let polled = attempt("ibv_next_poll", || {
-        cq.adapter()?.poll(cq.id, 1, |completion, time| {
+        cq.adapter()?.poll(&cq.queue, 1, |completion, time| {
             cq.current.with(|current| *current = (to_c(completion, cq.link), time));
-            cq.with_c(|c| (c.wr_id, c.status) = (completion.id, completion.status as u32));
+            member!(cq, wr_id).set(completion.id);
+            member!(cq, status).set(completion.status as u32);
         })
     });
     polled.map_or_else(|errno| errno, |count| if count == 0 { libc::ENOENT } else { 0 })

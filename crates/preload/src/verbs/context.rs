@@ -1,12 +1,12 @@
 //! The device, its contexts, and the tables of verbs in them.
 
-use super::call::{or_minus_one, or_null};
+use super::call::{clear_up, or_null};
 use super::events::EventQueue;
 use super::process::{Process, Session, lock};
 use super::{buffers, completions, dma_handles, domains, queries, queue_pairs, regions};
 use super::{requests, shared_queues, windows};
 use abi::*;
-use adapter::{Error, Result};
+use device::{Error, Result};
 use libc::{c_char, c_int};
 use protocol::device::NAME;
 use rustix::fd::{AsRawFd, BorrowedFd, OwnedFd};
@@ -43,7 +43,7 @@ type DeviceList = [*const ibv_device; 2];
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_get_device_list(count: Option<&mut c_int>) -> *mut DeviceList {
     let list = or_null("ibv_get_device_list", || {
-        NODE_GUID.store(adapter::describe()?.node_guid.0, Relaxed);
+        NODE_GUID.store(runtime::describe()?.node_guid.0, Relaxed);
         Ok(Box::into_raw(Box::new([&raw const DEVICE.0, ptr::null()])))
     });
     if let Some(count) = count {
@@ -137,7 +137,7 @@ impl Context {
     }
 }
 
-fn open_adapter(process: &'static Process) -> Result<(&'static adapter::Adapter, wire::LinkKind)> {
+fn open_adapter(process: &'static Process) -> Result<(&'static runtime::Adapter, wire::LinkKind)> {
     let adapter = process.adapter()?;
     Ok((adapter, queries::port(adapter, 1)?.link))
 }
@@ -147,7 +147,7 @@ pub extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
     or_null("ibv_open_device", || {
         let process = Process::current();
         let (adapter, link) = open_adapter(process)?;
-        adapter::check_call("ibv_open_device")?;
+        runtime::check_call("ibv_open_device")?;
         let events = EventQueue::new()?;
         let command_file = rustix::fs::memfd_create("softhca", rustix::fs::MemfdFlags::CLOEXEC)
             .map(os::kept::keep)
@@ -174,7 +174,7 @@ const CONTEXT_OFFSET: usize = offset_of!(Allocation, table.context);
 /// As in the kernel, whatever the program has left in the context goes with it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_close_device(context: *mut ibv_context) -> c_int {
-    or_minus_one("ibv_close_device", || {
+    let errno = clear_up("ibv_close_device", move || {
         let session = lock(&Process::current().sessions).remove(&context.addr());
         if let Some(session) = session {
             let mut leftovers: Vec<_> =
@@ -185,8 +185,9 @@ pub unsafe extern "C" fn ibv_close_device(context: *mut ibv_context) -> c_int {
         }
         // SAFETY: `ibv_open_device` made it so.
         drop(unsafe { Box::from_raw(context.byte_sub(CONTEXT_OFFSET).cast::<Allocation>()) });
-        Ok(0)
-    })
+        Ok(())
+    });
+    -errno.signum()
 }
 
 fn classic_table() -> ibv_context_ops {

@@ -6,9 +6,10 @@ use super::call::{known_bits, or_null};
 use super::context::Context;
 use super::object::{Hold, Kind, Object, Owned, Rank, destroy};
 use abi::*;
-use adapter::{Adapter, Error, Result, require};
+use device::{Error, Result, require};
 use libc::c_int;
 use protocol::status::DmaHandleStatus;
+use runtime::Adapter;
 use rustix::io::Errno;
 use rustix::thread::{CpuSet, sched_getaffinity};
 

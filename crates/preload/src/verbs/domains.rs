@@ -5,8 +5,9 @@ use super::context::Context;
 use super::object::{Hold, Kind, Object, Owned, Rank, destroy};
 use super::process::{Session, generation};
 use abi::*;
-use adapter::{Adapter, Error, FileIdentity, Result, XrcdOpening, require};
+use device::{Error, FileIdentity, Result, XrcdOpening, require};
 use libc::c_int;
+use runtime::Adapter;
 use rustix::fd::BorrowedFd;
 use rustix::io::Errno;
 use std::sync::Arc;
@@ -16,8 +17,8 @@ use transport::{Pd, Xrcd};
 
 /// A protection domain, or a parent domain: another name for one, with a thread domain.
 ///
-/// The adapter has one lock and its own queues, so neither the thread domain nor a parent
-/// domain's allocators change anything. The manual pages leave both to the device.
+/// The adapter finds out by itself which queues a thread has to itself, and allocates them. So
+/// neither the thread domain nor a parent domain's allocators change anything. The manual pages leave both to the device.
 pub struct Domain {
     /// The generation that it was made in, then the adapter's number for it. Parents share it.
     number: Arc<AtomicU64>,

@@ -8,8 +8,9 @@ use super::process::{Process, Session, lock};
 use super::queue_pairs::Qp;
 use super::shared_queues::Srq;
 use abi::*;
-use adapter::{Adapter, Cookie, Error, Event, Result};
+use device::{Cookie, Error, Event, Result};
 use libc::{c_int, c_void};
+use runtime::Adapter;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use rustix::io::{IoSliceMut, ReadWriteFlags};
@@ -165,7 +166,7 @@ impl Source {
                 break;
             } else if milliseconds == 2000 {
                 let cause = format!("it waits until {owed} × event taken from it is acknowledged");
-                adapter::report("destroying a queue", cause);
+                runtime::report("destroying a queue", cause);
             }
             let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: 1_000_000 });
         }
@@ -313,7 +314,7 @@ pub extern "C-unwind" fn ibv_get_cq_event(
     let locate = || {
         let (adapter, events) = (channel.adapter()?, Arc::clone(&channel.events));
         if events.would_block() {
-            adapter.wait_briefly(|| !events.is_empty());
+            adapter.wait_briefly(|| !events.is_empty())?;
         }
         let descriptor = events.descriptor();
         // If the channel has been destroyed meanwhile, the wait goes on, as it would in the kernel.

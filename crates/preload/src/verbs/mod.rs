@@ -18,6 +18,7 @@ mod context;
 mod dma_handles;
 mod domains;
 mod events;
+mod interruption;
 mod kernel;
 pub mod libfabric;
 mod names;

@@ -1,17 +1,19 @@
 //! The objects that verbs hand out: a C struct, followed by what we know of it.
 
-use super::call::{invalid, or_errno};
+use super::call::{clear_up, invalid};
 use super::events::Source;
+use super::interruption::is_interrupting;
 use super::process::{Session, generation, lock};
-use adapter::{Adapter, Error, Result, require};
+use device::{Error, Result, require};
 use libc::c_int;
+use runtime::Adapter;
 use rustix::io::Errno;
-use std::cell::UnsafeCell;
+use std::cell::{Cell, UnsafeCell};
 use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-pub trait Kind: Sized {
+pub trait Kind: Sized + 'static {
     type C;
     const NAME: &str;
     const RANK: Rank;
@@ -19,6 +21,9 @@ pub trait Kind: Sized {
 
     /// Undoes the object, or refuses and leaves it whole.
     fn destroy(&self, adapter: &Adapter) -> Result;
+
+    /// Its destruction is postponed: does what cannot wait, without taking a lock.
+    fn close(&self, _: &Adapter) {}
 
     /// If it has events.
     fn source(&self) -> Option<&Source> {
@@ -48,6 +53,21 @@ pub struct Object<K: Kind> {
     kind: K,
     session: Arc<Session>,
     handle: u32,
+}
+
+/// One member of an object's C struct, as a `Cell`. Other threads may be using the others.
+macro_rules! member {
+    ($object:expr, $($name:ident).+) => {{
+        let c = $object.c();
+        // SAFETY: the manual pages keep the program off a member during the verbs that use it.
+        unsafe { &*$crate::verbs::object::as_cell(&raw mut (*c).$($name).+) }
+    }};
+}
+pub(super) use member;
+
+#[inline(always)]
+pub fn as_cell<T>(place: *mut T) -> *const Cell<T> {
+    place.cast()
 }
 
 /// A session's note of an object, so that it can be destroyed with its context.
@@ -131,13 +151,6 @@ impl<K: Kind> Object<K> {
         self.c.get()
     }
 
-    /// Reads or changes members of the C struct. The program keeps off them during a verb.
-    #[inline(always)]
-    pub fn with_c<T>(&self, access: impl FnOnce(&mut K::C) -> T) -> T {
-        // SAFETY: as above, and no caller nests these.
-        access(unsafe { &mut *self.c.get() })
-    }
-
     unsafe fn discard(address: usize) {
         // SAFETY: the address is that of a live object of this kind.
         let object = unsafe { &*std::ptr::with_exposed_provenance::<Self>(address) };
@@ -190,8 +203,13 @@ impl<K: Kind> Owned<K> {
     }
 }
 
-pub fn destroy<K: Kind>(verb: &str, object: Option<Owned<K>>) -> c_int {
-    or_errno(verb, || object.ok_or_else(|| invalid(format!("the {} is NULL", K::NAME)))?.release())
+pub fn destroy<K: Kind>(verb: &'static str, object: Option<Owned<K>>) -> c_int {
+    // SAFETY: it lives until it is released.
+    let living = object.as_ref().map(|object| unsafe { object.0.as_ref() });
+    if let Some(object) = living.filter(|object| is_interrupting() && !object.is_inherited()) {
+        object.kind.close(object.adapter);
+    }
+    clear_up(verb, || object.ok_or_else(|| invalid(format!("the {} is NULL", K::NAME)))?.release())
 }
 
 /// Counts the users of an object that the adapter does not know. Each user keeps a clone.

@@ -4,22 +4,30 @@
 //! contexts that it goes on using, and never touches the parent's state, whose locks may be held.
 
 use super::events::{self, EventQueue};
+use super::interruption::is_interrupting;
 use super::object::Leftover;
-use adapter::{Adapter, ProgramMemory, Result};
+use device::Result;
+use runtime::{Adapter, ProgramMemory};
 use slab::Slab;
+use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use wire::LinkKind;
 
 static CURRENT: AtomicPtr<Process> = AtomicPtr::new(null_mut());
 static GENERATION: AtomicU32 = AtomicU32::new(0);
+/// Held while an adapter is being opened, and across `fork`. So a child knows of every descriptor
+/// that it must close.
+static OPENING: Mutex<()> = Mutex::new(());
+
+thread_local!(static FORKING: Cell<Option<ManuallyDrop<MutexGuard<'static, ()>>>> = const { Cell::new(None) });
 
 #[derive(Default)]
 pub struct Process {
-    opening: Mutex<()>,
     adapter: OnceLock<&'static Adapter>,
     /// By the context's address. Events are delivered under this lock, inside the adapter's.
     pub sessions: Mutex<BTreeMap<usize, Arc<Session>>>,
@@ -39,22 +47,17 @@ pub fn generation() -> u32 {
     GENERATION.load(Relaxed)
 }
 
-/// A panic under one of our locks has been reported as a failed verb, and the program goes on.
+/// A panic fails the whole device, so a mutex need not remember it.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Process {
     pub fn current() -> &'static Self {
-        static WATCHING_FORKS: AtomicBool = AtomicBool::new(false);
         loop {
             // SAFETY: the pointer is null or leaked.
             if let Some(process) = unsafe { CURRENT.load(Acquire).as_ref() } {
                 return process;
-            }
-            if !WATCHING_FORKS.swap(true, Relaxed) {
-                // SAFETY: the handler is async-signal-safe, and the library is never unloaded.
-                unsafe { libc::pthread_atfork(None, None, Some(start_afresh)) };
             }
             let fresh = Box::into_raw(Box::default());
             let _ = CURRENT.compare_exchange(null_mut(), fresh, AcqRel, Acquire);
@@ -66,29 +69,47 @@ impl Process {
     }
 
     pub fn adapter(&'static self) -> Result<&'static Adapter> {
-        let _alone = lock(&self.opening);
+        let _alone = lock(&OPENING);
         if let Some(adapter) = self.adapter.get() {
             return Ok(adapter);
         }
         // SAFETY: every address that reaches the adapter is one that the program gave to a verb.
         let memory = unsafe { ProgramMemory::entrusted() };
-        let adapter = Adapter::open(memory, move |event| events::deliver(self, event))?;
+        let adapter = runtime::open(memory, move |event| events::deliver(self, event))?;
         Ok(self.adapter.get_or_init(|| adapter))
     }
 }
 
+#[used]
+#[unsafe(link_section = ".init_array")]
+static WATCH_FORKS: extern "C" fn() = watch_forks;
+
+extern "C" fn watch_forks() {
+    // SAFETY: the handlers are async-signal-safe, and the library is never unloaded.
+    unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(start_afresh)) };
+}
+
+extern "C" fn before_fork() {
+    // The verb that a signal handler has interrupted may be the one that is opening.
+    if !is_interrupting() {
+        FORKING.set(Some(ManuallyDrop::new(lock(&OPENING))));
+    }
+}
+
+extern "C" fn after_fork() {
+    drop(FORKING.take().map(ManuallyDrop::into_inner));
+}
+
 extern "C" fn start_afresh() {
+    after_fork();
     GENERATION.fetch_add(1, Relaxed);
     os::kept::release_all();
     // SAFETY: the pointer is null or leaked.
     let parent = unsafe { CURRENT.swap(null_mut(), AcqRel).as_ref() };
-    for socket in parent
-        .and_then(|parent| parent.adapter.get())
-        .into_iter()
-        .flat_map(|adapter| adapter.sockets())
+    for descriptor in
+        parent.and_then(Process::open_adapter).into_iter().flat_map(Adapter::descriptors)
     {
-        // SAFETY: nothing in this process will use the parent's adapter. Held open, its sockets
-        // would hide the parent's death from the daemon.
-        unsafe { rustix::io::close(socket) };
+        // SAFETY: nothing in this process will use the parent's adapter.
+        unsafe { rustix::io::close(descriptor) };
     }
 }

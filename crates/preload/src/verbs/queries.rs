@@ -3,10 +3,11 @@
 use super::call::{attempt, fill_sized, invalid, known_bits, or_errno, or_minus_one, set_errno};
 use super::context::Context;
 use abi::*;
-use adapter::{Adapter, Result, require};
+use device::{Result, require};
 use libc::c_int;
 use protocol::PortDescription;
-use protocol::{device, narrow};
+use protocol::{device as model, narrow};
+use runtime::Adapter;
 use rustix::io::Errno;
 use std::mem::{MaybeUninit, offset_of};
 use transport::limits;
@@ -39,13 +40,13 @@ fn device_attributes(context: &Context) -> Result<ibv_device_attr_ex> {
     let description = context.session()?.adapter.description()?;
     let (ports, reads) = (&description.ports, u32::from(limits::READ_DEPTH));
     let orig_attr = ibv_device_attr {
-        fw_ver: Text::new(&[device::FIRMWARE_VERSION]),
+        fw_ver: Text::new(&[model::FIRMWARE_VERSION]),
         node_guid: description.node_guid.0.to_be(),
         sys_image_guid: description.system_image_guid.0.to_be(),
         max_mr_size: u64::MAX,
         page_size_cap: !(rustix::param::page_size() as u64 - 1),
-        vendor_id: device::VENDOR_ID,
-        vendor_part_id: device::PART_ID,
+        vendor_id: model::VENDOR_ID,
+        vendor_part_id: model::PART_ID,
         max_qp: limits::QPS,
         max_qp_wr: limits::QUEUE_DEPTH,
         device_cap_flags: CAPABILITIES,
@@ -119,7 +120,7 @@ pub extern "C" fn query_rt_values(_: &Context, values: &mut ibv_values_ex) -> c_
 }
 
 pub fn port(adapter: &Adapter, number: u32) -> Result<PortDescription> {
-    let port = adapter.description()?.ports.into_iter().nth(number.wrapping_sub(1) as usize);
+    let port = adapter.description()?.ports.get(number.wrapping_sub(1) as usize).cloned();
     port.ok_or_else(|| invalid(format!("the device has no port {number}")))
 }
 
@@ -187,7 +188,7 @@ pub extern "C" fn ibv_query_port_speed(
 ) -> c_int {
     or_errno("ibv_query_port_speed", || {
         let port = port_of(context, number)?;
-        to.write((device::Rate::of(port.width, port.speed).gigabits * 10.0) as u64);
+        to.write((model::Rate::of(port.width, port.speed).gigabits * 10.0) as u64);
         Ok(())
     })
 }

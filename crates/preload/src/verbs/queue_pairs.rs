@@ -2,18 +2,19 @@
 
 use super::addresses;
 use super::builder::{self, Batch};
-use super::call::{invalid, known_bits, or_errno, or_null};
+use super::call::{clear_up, invalid, known_bits, or_errno, or_null};
 use super::completions::Cq;
 use super::context::Context;
 use super::domains::{Domain, XrcDomain};
 use super::events::Source;
-use super::object::{Hold, Kind, Object, Owned, Rank, destroy};
+use super::object::{Hold, Kind, Object, Owned, Rank, destroy, member};
 use super::process::Session;
 use super::shared_queues::Srq;
 use super::turn::Turn;
 use abi::*;
-use adapter::{Adapter, Error, Result, require};
+use device::{Error, QpHandle, Result, require};
 use libc::c_int;
+use runtime::Adapter;
 use rustix::io::Errno;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
@@ -23,7 +24,7 @@ use transport::{
 use wire::{LinkKind, Mtu, Psn, QKey, Qpn};
 
 pub struct Qp {
-    pub number: Qpn,
+    pub handle: QpHandle,
     pub kind: QpKind,
     link: LinkKind,
     is_extended: bool,
@@ -38,7 +39,7 @@ impl Kind for Qp {
     const RANK: Rank = Rank::User;
 
     fn destroy(&self, adapter: &Adapter) -> Result {
-        adapter.destroy_qp(self.number, self.source.cookie())
+        adapter.destroy_qp(self.handle, self.source.cookie())
     }
 
     fn source(&self) -> Option<&Source> {
@@ -46,7 +47,8 @@ impl Kind for Qp {
     }
 
     fn abandon(&self, adapter: &Adapter) {
-        adapter.leave_every_group(self.number);
+        // If this fails, so does `destroy`.
+        let _ = adapter.leave_every_group(self.handle);
     }
 }
 
@@ -142,13 +144,13 @@ pub unsafe extern "C" fn create_qp_ex(
 
         let session = context.session()?;
         let source = Source::new(&session, None);
-        let (number, capacities) = session.adapter.create_qp(config, source.cookie())?;
+        let (handle, capacities) = session.adapter.create_qp(config, source.cookie())?;
         wanted.cap = capacities!(capacities => ibv_qp_cap);
         (c.context, c.qp_context) = (context.c(), wanted.qp_context);
         let (link, batch) = (session.link, Turn::default());
         Ok(publish(
             &session,
-            Qp { number, kind, link, is_extended, batch, source, _parent_domain: hold },
+            Qp { handle, kind, link, is_extended, batch, source, _parent_domain: hold },
             c,
         ))
     })
@@ -183,13 +185,15 @@ unsafe fn configure(
         require!(wanted.comp_mask & IBV_QP_INIT_ATTR_PD != 0, INVAL, "comp_mask must name pd");
         let place = Object::<Domain>::at(wanted.pd)?.place()?;
         (c.pd, config.pd) = (place.c, place.pd);
-        (c.send_cq, config.send_cq) = (wanted.send_cq, Object::<Cq>::at(wanted.send_cq)?.id);
+        (c.send_cq, config.send_cq) = (wanted.send_cq, Object::<Cq>::at(wanted.send_cq)?.queue.id);
         config.capacities = capacities!(wanted.cap => Capacities);
         if kind != QpKind::XrcSend {
-            (c.recv_cq, config.recv_cq) = (wanted.recv_cq, Object::<Cq>::at(wanted.recv_cq)?.id);
+            (c.recv_cq, config.recv_cq) =
+                (wanted.recv_cq, Object::<Cq>::at(wanted.recv_cq)?.queue.id);
             if !wanted.srq.is_null() {
                 c.srq = wanted.srq;
-                config.receives = Receives::Shared(Object::<Srq>::at(wanted.srq)?.id, place.pd);
+                config.receives =
+                    Receives::Shared(Object::<Srq>::at(wanted.srq)?.queue.id, place.pd);
             }
         }
         Ok((config, c, place.hold))
@@ -197,7 +201,7 @@ unsafe fn configure(
 }
 
 fn publish(session: &Arc<Session>, qp: Qp, mut c: ibv_qp) -> *mut Object<Qp> {
-    (c.qp_num, c.qp_type) = (qp.number.get(), qp.kind as u32);
+    (c.qp_num, c.qp_type) = (qp.handle.number.get(), qp.kind as u32);
     qp.source.clone().speak_for(Object::create(session, qp, |handle| {
         c.handle = handle;
         builder::with_table(c)
@@ -216,17 +220,16 @@ pub unsafe extern "C" fn open_qp(context: &Context, wanted: &ibv_qp_open_attr) -
         // SAFETY: the struct names a live domain.
         let domain = unsafe { Object::<XrcDomain>::at(wanted.xrcd) }?.0;
         let (session, number) = (context.session()?, Qpn::new(wanted.qp_num));
-        let state = session.adapter.query_qp(number)?.0.state as u32;
         let source = Source::new(&session, None);
-        session.adapter.open_qp(domain, number, source.cookie())?;
+        let (handle, state) = session.adapter.open_qp(domain, number, source.cookie())?;
         let qp_context =
             if mask & IBV_QP_OPEN_ATTR_CONTEXT != 0 { wanted.qp_context } else { <_>::default() };
         let (kind, link, batch) = (QpKind::XrcReceive, session.link, Turn::default());
-        let qp = Qp { number, kind, link, is_extended: false, batch, source, _parent_domain: None };
+        let qp = Qp { handle, kind, link, is_extended: false, batch, source, _parent_domain: None };
         Ok(publish(
             &session,
             qp,
-            ibv_qp { context: context.c(), qp_context, state, ..<_>::default() },
+            ibv_qp { context: context.c(), qp_context, state: state as u32, ..<_>::default() },
         ))
     })
 }
@@ -242,13 +245,17 @@ pub extern "C" fn ibv_destroy_qp(qp: Option<Owned<Qp>>) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn ibv_modify_qp(qp: &Object<Qp>, wanted: &ibv_qp_attr, mask: u32) -> c_int {
-    or_errno("ibv_modify_qp", || {
-        let mask = AttributeMask::from_bits_retain(mask);
-        let state = qp.adapter()?.modify_qp(qp.number, &from_c(wanted, mask)?, mask)?;
-        qp.with_c(|c| c.qp_base.state = state as u32);
+pub extern "C" fn ibv_modify_qp(qp: &'static Object<Qp>, wanted: &ibv_qp_attr, mask: u32) -> c_int {
+    let mask = AttributeMask::from_bits_retain(mask);
+    let wanted = from_c(wanted, mask);
+    let is_stop = |wanted: &Attributes| matches!(wanted.state, QpState::Error | QpState::Reset);
+    let stops = mask.contains(AttributeMask::STATE) && wanted.as_ref().is_ok_and(is_stop);
+    let modify = move || {
+        let state = qp.adapter()?.modify_qp(qp.handle, &wanted?, mask)?;
+        member!(qp, qp_base.state).set(state as u32);
         Ok(())
-    })
+    };
+    if stops { clear_up("ibv_modify_qp", modify) } else { or_errno("ibv_modify_qp", modify) }
 }
 
 /// Members that the mask leaves out may hold anything.
@@ -300,7 +307,7 @@ pub extern "C" fn ibv_query_qp(
     made_with: &mut MaybeUninit<ibv_qp_init_attr>,
 ) -> c_int {
     or_errno("ibv_query_qp", || {
-        let (now, config) = qp.adapter()?.query_qp(qp.number)?;
+        let (now, config) = qp.adapter()?.query_qp(qp.handle)?;
         let cap = capacities!(config.capacities => ibv_qp_cap);
         to.write(ibv_qp_attr {
             qp_state: now.state as u32,
@@ -325,19 +332,15 @@ pub extern "C" fn ibv_query_qp(
             rnr_retry: now.rnr_retry,
             ..<_>::default()
         });
-        let ibv_qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = qp.with_c(|c| {
-            c.qp_base.state = now.state as u32;
-            c.qp_base
-        });
-        let sq_sig_all = config.signal_all.into();
+        member!(qp, qp_base.state).set(now.state as u32);
         made_with.write(ibv_qp_init_attr {
-            qp_context,
-            send_cq,
-            recv_cq,
-            srq,
+            qp_context: member!(qp, qp_base.qp_context).get(),
+            send_cq: member!(qp, qp_base.send_cq).get(),
+            recv_cq: member!(qp, qp_base.recv_cq).get(),
+            srq: member!(qp, qp_base.srq).get(),
             cap,
-            qp_type,
-            sq_sig_all,
+            qp_type: qp.kind as u32,
+            sq_sig_all: config.signal_all.into(),
         });
         Ok(())
     })

@@ -4,10 +4,11 @@ use super::buffers::{Buffer, DeviceMemory};
 use super::call::{array, attempt, known_bits, or_errno, or_null};
 use super::dma_handles::DmaHandle;
 use super::domains::{Domain, Place};
-use super::object::{Hold, Kind, Object, Owned, Rank, destroy};
+use super::object::{Hold, Kind, Object, Owned, Rank, destroy, member};
 use abi::*;
-use adapter::{Adapter, Backing, Registration, Result, require};
+use device::{Backing, Registration, Result, require};
 use libc::{c_int, c_void};
+use runtime::Adapter;
 use rustix::io::Errno;
 use std::cell::Cell;
 use transport::{Access, Pd, Sge};
@@ -29,6 +30,10 @@ impl Kind for Region {
 
     fn destroy(&self, adapter: &Adapter) -> Result {
         adapter.deregister(self.key)
+    }
+
+    fn close(&self, adapter: &Adapter) {
+        adapter.close_region(self.key);
     }
 }
 
@@ -230,10 +235,11 @@ pub extern "C" fn ibv_rereg_mr(
 
         region.registration.set(new);
         if moves {
-            region.with_c(|c| (c.addr, c.length) = (address, length));
+            member!(region, addr).set(address);
+            member!(region, length).set(length);
         }
         if let Some(place) = place {
-            region.with_c(|c| c.pd = place.c);
+            member!(region, pd).set(place.c);
             region.parent_domain.set(place.hold);
         }
         Ok(())

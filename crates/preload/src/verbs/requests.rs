@@ -7,8 +7,9 @@ use super::queue_pairs::Qp;
 use super::shared_queues::Srq;
 use super::windows::posted_binding;
 use abi::*;
-use adapter::{Error, Receiver, Result};
+use device::{Error, Receiver, Result};
 use libc::c_int;
+use runtime::Member;
 use transport::{Action, Datagram, QpKind, SendFlags, SendRequest, Sge, Target, limits};
 use wire::packet::{Extra, RemoteAddress};
 use wire::{Key, QKey, Qpn};
@@ -119,7 +120,7 @@ pub unsafe extern "C" fn post_send(
     // SAFETY: the list and all that it names are valid during the call.
     unsafe {
         post_list("ibv_post_send", list, bad, |next| {
-            let mut sender = qp.adapter()?.sender(qp.number);
+            let mut sender = qp.adapter()?.sender(qp.handle)?;
             while let Some(c) = next.as_ref() {
                 sender.post(from_c(c, qp.kind)?, sges(c.sg_list, c.num_sge as usize)?)?;
                 *next = c.next;
@@ -130,7 +131,7 @@ pub unsafe extern "C" fn post_send(
 }
 
 #[inline(always)]
-unsafe fn post_receives(mut receiver: Receiver<'_>, next: &mut *mut ibv_recv_wr) -> Result {
+unsafe fn post_receives(mut receiver: Receiver<'_, Member>, next: &mut *mut ibv_recv_wr) -> Result {
     // SAFETY: the list and all that it names are valid during the call.
     unsafe {
         while let Some(c) = next.as_ref() {
@@ -149,7 +150,7 @@ pub unsafe extern "C" fn post_recv(
     // SAFETY: the pointers are the caller's.
     unsafe {
         post_list("ibv_post_recv", list, bad, |next| {
-            post_receives(qp.adapter()?.receiver(qp.number), next)
+            post_receives(qp.adapter()?.receiver(qp.handle)?, next)
         })
     }
 }
@@ -162,7 +163,7 @@ pub unsafe extern "C" fn post_srq_recv(
     // SAFETY: the pointers are the caller's.
     unsafe {
         post_list("ibv_post_srq_recv", list, bad, |next| {
-            post_receives(srq.adapter()?.shared_receiver(srq.id), next)
+            post_receives(srq.adapter()?.shared_receiver(&srq.queue)?, next)
         })
     }
 }

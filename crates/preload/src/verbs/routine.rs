@@ -1,8 +1,9 @@
 //! Failures that correct programs bring about on purpose, and that need no explaining.
 
 use super::libfabric;
-use adapter::Error;
+use device::Error;
 use rustix::io::Errno;
+use transport::ErrorKind;
 
 pub fn is_routine(verb: &str, error: &Error) -> bool {
     match (verb, error.errno()) {
@@ -10,7 +11,7 @@ pub fn is_routine(verb: &str, error: &Error) -> bool {
         (_, Errno::NODATA) => true,
         // libfabric finds the inline limit by raising its request until that fails.
         ("ibv_create_qp", _) => {
-            error.to_string().starts_with("max_inline_data") && libfabric::is_loaded()
+            error.kind() == Some(ErrorKind::InlineLimit) && libfabric::is_loaded()
         }
         // It also takes a full queue as the sign to try again later.
         ("ibv_post_recv" | "ibv_post_srq_recv" | "ibv_post_send", Errno::NOMEM) => {

@@ -7,17 +7,16 @@ use super::domains::{Domain, Place, XrcDomain};
 use super::events::Source;
 use super::object::{Hold, Kind, Object, Owned, Rank, destroy};
 use abi::*;
-use adapter::{Adapter, Result, SrqAttributes, require};
+use device::{Result, SrqAttributes, SrqHandle, require};
 use libc::c_int;
+use runtime::Adapter;
 use rustix::io::Errno;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 use transport::Xrcd;
 
 pub struct Srq {
-    pub id: transport::Srq,
-    /// Only an XRC queue has one.
-    number: Option<u32>,
+    pub queue: SrqHandle,
     pub source: Arc<Source>,
     _parent_domain: Option<Hold>,
 }
@@ -28,7 +27,7 @@ impl Kind for Srq {
     const RANK: Rank = Rank::RegionOrSrq;
 
     fn destroy(&self, adapter: &Adapter) -> Result {
-        adapter.destroy_srq(self.id)
+        adapter.destroy_srq(&self.queue)
     }
 
     fn source(&self) -> Option<&Source> {
@@ -45,11 +44,11 @@ fn create(
     let Place { session, context, c, pd, hold } = domain.place()?;
     let source = Source::new(&session, None);
     let attributes = SrqAttributes { max_wr: wanted.max_wr, max_sge: wanted.max_sge, limit: 0 };
-    let (id, number) = session.adapter.create_srq(pd, attributes, xrc, source.cookie())?;
-    if let Ok(real) = session.adapter.query_srq(id) {
+    let queue = session.adapter.create_srq(pd, attributes, xrc, source.cookie())?;
+    if let Ok(real) = session.adapter.query_srq(&queue) {
         (wanted.max_wr, wanted.max_sge) = (real.max_wr, real.max_sge);
     }
-    let srq = Srq { id, number, source: source.clone(), _parent_domain: hold };
+    let srq = Srq { queue, source: source.clone(), _parent_domain: hold };
     let describe = |handle| ibv_srq { context, srq_context, pd: c, handle, ..<_>::default() };
     Ok(source.speak_for(Object::create(&session, srq, describe)))
 }
@@ -80,7 +79,7 @@ pub unsafe extern "C" fn create_srq_ex(
         // SAFETY: the members that the mask names are live objects.
         let (domain, xrc) = unsafe {
             let xrc = || -> Result<_> {
-                Ok((Object::<XrcDomain>::at(wanted.xrcd)?.0, Object::<Cq>::at(wanted.cq)?.id))
+                Ok((Object::<XrcDomain>::at(wanted.xrcd)?.0, Object::<Cq>::at(wanted.cq)?.queue.id))
             };
             (Object::<Domain>::at(wanted.pd)?, is_xrc.then(xrc).transpose()?)
         };
@@ -94,7 +93,7 @@ pub extern "C" fn ibv_modify_srq(srq: &Object<Srq>, wanted: &ibv_srq_attr, mask:
         known_bits("the mask", mask, IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT, Errno::INVAL)?;
         let named = |bit, value| (mask & bit != 0).then_some(value);
         srq.adapter()?.modify_srq(
-            srq.id,
+            &srq.queue,
             named(IBV_SRQ_MAX_WR, wanted.max_wr),
             named(IBV_SRQ_LIMIT, wanted.srq_limit),
         )
@@ -104,7 +103,7 @@ pub extern "C" fn ibv_modify_srq(srq: &Object<Srq>, wanted: &ibv_srq_attr, mask:
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_query_srq(srq: &Object<Srq>, to: &mut MaybeUninit<ibv_srq_attr>) -> c_int {
     or_errno("ibv_query_srq", || {
-        let SrqAttributes { max_wr, max_sge, limit } = srq.adapter()?.query_srq(srq.id)?;
+        let SrqAttributes { max_wr, max_sge, limit } = srq.adapter()?.query_srq(&srq.queue)?;
         to.write(ibv_srq_attr { max_wr, max_sge, srq_limit: limit });
         Ok(())
     })
@@ -112,7 +111,7 @@ pub extern "C" fn ibv_query_srq(srq: &Object<Srq>, to: &mut MaybeUninit<ibv_srq_
 
 pub extern "C" fn get_srq_num(srq: &Object<Srq>, to: &mut MaybeUninit<u32>) -> c_int {
     or_errno("ibv_get_srq_num", || {
-        to.write(srq.number.ok_or_else(|| invalid("only an XRC SRQ has a number"))?);
+        to.write(srq.queue.number.ok_or_else(|| invalid("only an XRC SRQ has a number"))?);
         Ok(())
     })
 }

@@ -2,13 +2,14 @@
 
 use super::call::{invalid, or_errno, or_null};
 use super::domains::{Domain, Place};
-use super::object::{Hold, Kind, Object, Owned, Rank, destroy};
+use super::object::{Hold, Kind, Object, Owned, Rank, destroy, member};
 use super::queue_pairs::Qp;
 use super::regions::Region;
 use super::requests::send_flags;
 use abi::*;
-use adapter::{Adapter, Result, WindowKind, require};
+use device::{Result, WindowKind, require};
 use libc::c_int;
+use runtime::Adapter;
 use transport::{Access, Action, Bind, SendRequest};
 use wire::Key;
 
@@ -54,14 +55,14 @@ pub unsafe extern "C" fn bind_mw(
     wanted: &ibv_mw_bind,
 ) -> c_int {
     or_errno("ibv_bind_mw", || {
-        let old = window.with_c(|c| c.rkey);
+        let old = member!(window, rkey).get();
         let key = old & !0xff | old.wrapping_add(1) & 0xff;
         // SAFETY: the struct names a live region.
         let action = unsafe { binding(window, key, &wanted.bind_info) }?;
         let flags = send_flags(wanted.send_flags);
         let request = SendRequest { id: wanted.wr_id, flags, action, target: qp.default_target() };
-        qp.adapter()?.sender(qp.number).post(request, &[])?;
-        window.with_c(|c| c.rkey = key);
+        qp.adapter()?.sender(qp.handle)?.post(request, &[])?;
+        member!(window, rkey).set(key);
         Ok(())
     })
 }

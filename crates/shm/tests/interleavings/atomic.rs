@@ -30,12 +30,6 @@ pub trait Value: Copy + Into<u64> {
     fn from_word(word: u64) -> Self;
 }
 
-impl Value for bool {
-    fn from_word(word: u64) -> Self {
-        word != 0
-    }
-}
-
 impl Value for u32 {
     fn from_word(word: u64) -> Self {
         word as u32
@@ -48,7 +42,6 @@ impl Value for u64 {
     }
 }
 
-pub type AtomicBool = Atomic<bool>;
 pub type AtomicU32 = Atomic<u32>;
 pub type AtomicU64 = Atomic<u64>;
 
@@ -78,6 +71,16 @@ impl<T: Value> Atomic<T> {
 
     pub fn swap(&self, value: T, order: Ordering) -> T {
         let before = self.watched().swap(value.into(), order);
+        fence_if_sequential(order);
+        T::from_word(before)
+    }
+
+    pub fn fetch_or(&self, value: T, order: Ordering) -> T {
+        T::from_word(self.watched().fetch_or(value.into(), order))
+    }
+
+    pub fn fetch_max(&self, value: T, order: Ordering) -> T {
+        let before = self.watched().fetch_max(value.into(), order);
         fence_if_sequential(order);
         T::from_word(before)
     }

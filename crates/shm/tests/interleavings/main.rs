@@ -4,60 +4,53 @@
 
 mod atomic;
 #[allow(dead_code)]
-#[path = "../../src/board.rs"]
-mod board;
 #[path = "../../src/joint_copy.rs"]
 mod joint_copy;
 #[allow(dead_code)]
 #[path = "../../src/lease.rs"]
 mod lease;
 #[allow(dead_code)]
+#[path = "../../src/mailbox.rs"]
+mod mailbox;
+#[allow(dead_code)]
+#[path = "../../src/record.rs"]
+mod record;
+#[allow(dead_code)]
 #[path = "../../src/ring.rs"]
 mod ring;
+#[allow(dead_code)]
+#[path = "../../src/roster.rs"]
+mod roster;
 
-use board::{Attention, Board, Record};
 use joint_copy::JointCopy;
-use lease::Lease;
+use lease::{Lease, Subject, Withdrawn};
 use loom::cell::UnsafeCell;
 use loom::thread::{spawn, yield_now};
-use ring::{Consumer, LONGEST_BODY, Label, Producer, Ring, SLOT_BYTES};
-use softhca_shm::{Segment, Shareable};
+use mailbox::{Attention, Mailbox};
+use record::Record;
+use ring::{Chunks, Consumer, LONGEST_BODY, Label, Pool, Producer, Ring, SLOT_BYTES};
+use softhca_shm::{Arena, Segment, Shareable};
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
 use wire::{Key, Qpn};
 
-/// What the lease needs from the system.
-mod thread {
-    #[derive(Default)]
-    pub struct Backoff(());
-
-    impl Backoff {
-        pub fn wait(&mut self) -> bool {
-            loom::thread::yield_now();
-            false
-        }
-    }
-
-    pub fn is_stopped(_thread: u32) -> bool {
-        false
-    }
-}
-
 #[repr(C)]
 struct Page {
     ring: Ring,
+    chunks: Chunks,
     lease: Lease,
     joint: JointCopy,
     key: Record,
-    board: Board,
+    mailbox: Mailbox,
 }
 
-// SAFETY: it holds only atomics, and cells of plain numbers.
+// SAFETY: it holds only atomic integers, and cells of plain numbers.
 unsafe impl Shareable for Page {}
 
 struct Shared {
     page: Segment<Page>,
+    pool: Pool,
     /// Loom cannot see plain memory, so each access to some is repeated on a cell that it can.
     shadows: RefCell<HashMap<*const u8, UnsafeCell<()>>>,
 }
@@ -82,7 +75,14 @@ impl Shared {
         };
         let body = (length, |body: &mut [u8]| self.write(body, number));
         // SAFETY: each model has one producer.
-        unsafe { producer.push(&self.page.ring, (Label::default(), true), head, body) }
+        unsafe {
+            producer.push(
+                (&self.page.ring, &self.page.chunks, &self.pool),
+                (Label::default(), true),
+                head,
+                body,
+            )
+        }
     }
 
     /// Waits for the next frame, checks it, and gives its room back.
@@ -91,10 +91,10 @@ impl Shared {
             yield_now();
         }
         // SAFETY: each model has one consumer.
-        let frame = unsafe { consumer.peek(&self.page.ring) }.unwrap();
+        let frame = unsafe { consumer.peek(&self.page.ring, Some(&self.page.chunks)) }.unwrap();
         assert_eq!([self.read(frame.head), self.read(frame.body)], [number; 2]);
-        consumer.pass(frame.finish());
-        consumer.release(&self.page.ring);
+        consumer.pass();
+        consumer.release(&self.page.ring, true);
     }
 }
 
@@ -104,8 +104,8 @@ fn check(atomics: usize, model: impl Fn(Rc<Shared>) + Send + Sync + 'static) {
     (builder.max_branches, builder.preemption_bound) = (10_000, Some(3));
     builder.check(move || {
         atomic::provide(atomics);
-        let page = Segment::create("test").unwrap().0;
-        model(Rc::new(Shared { page, shadows: RefCell::default() }));
+        let page = Segment::map(Arena::create().unwrap(), 0).unwrap();
+        model(Rc::new(Shared { page, pool: Pool::default(), shadows: RefCell::default() }));
     });
 }
 
@@ -126,7 +126,7 @@ fn race(shared: Rc<Shared>, mut producer: Producer, count: u32, length: u32) {
 
 #[test]
 fn frames_arrive_whole_and_in_order() {
-    // The longest starts the bulk area again whenever the consumer has caught up.
+    // The longest takes the same chunk again whenever the consumer has caught up.
     for length in [8, 1000, LONGEST_BODY] {
         check(8, move |shared| race(shared, Producer::default(), 3, length));
     }
@@ -134,7 +134,7 @@ fn frames_arrive_whole_and_in_order() {
 
 #[test]
 fn a_full_ring_reuses_only_what_has_been_read() {
-    // The first runs out of slots, and the second out of bulk area.
+    // The first runs out of slots, and the second out of chunks.
     for (length, atomics, count) in [(8, 600, 1), (LONGEST_BODY, 16, 2)] {
         check(atomics, move |shared| {
             let mut producer = Producer::default();
@@ -147,15 +147,43 @@ fn a_full_ring_reuses_only_what_has_been_read() {
 #[test]
 fn a_consumer_that_goes_to_sleep_sees_the_frame_or_is_woken() {
     check(8, |shared| {
-        shared.page.board.set_attention(Attention::Awake);
+        shared.page.mailbox.set_attention(Attention::Awake);
         let sleeper = shared.clone();
         let saw_frame = spawn(move || {
-            sleeper.page.board.set_attention(Attention::Asleep);
+            sleeper.page.mailbox.set_attention(Attention::Asleep);
             Consumer::default().has_frames(&sleeper.page.ring, 1)
         });
         assert!(shared.push(&mut Producer::default(), 8));
-        let rang = shared.page.board.claims_wake_up();
+        let rang = shared.page.mailbox.claims_wake_up();
         assert!(saw_frame.join().unwrap() || rang);
+    });
+}
+
+#[test]
+fn a_sleeper_hears_of_each_new_sender_or_is_woken() {
+    check(16, |shared| {
+        shared.page.mailbox.set_attention(Attention::Awake);
+        let senders = [1, 2].map(|word| {
+            let shared = shared.clone();
+            spawn(move || {
+                let mailbox = &shared.page.mailbox;
+                mailbox.post_news(mailbox.senders.add(word).unwrap());
+                mailbox.claims_wake_up()
+            })
+        });
+        let (mailbox, mut heard) = (&shared.page.mailbox, Vec::new());
+        let mut look = || {
+            if mailbox.has_news() {
+                mailbox.take_news(|sender| heard.push(mailbox.senders.get(sender).unwrap()));
+            }
+        };
+        mailbox.set_attention(Attention::Asleep);
+        look();
+        if senders.map(|sender| sender.join().unwrap()).contains(&true) {
+            look();
+        }
+        heard.sort();
+        assert_eq!(heard, [1, 2]);
     });
 }
 
@@ -178,23 +206,26 @@ fn no_copy_goes_on_once_its_key_is_revoked() {
         let memory = Rc::new(UnsafeCell::new(()));
         let (peer, target) = (shared.clone(), memory.clone());
         spawn(move || {
-            let _held = peer.page.lease.take_for_mapped(Key(1), Qpn::new(2));
+            let _held = peer.page.lease.take_for_mapped(Subject(Key(1), Qpn::new(2)));
             if peer.page.key.stamp() == 1 {
                 target.with_mut(|_| ());
             }
         });
         shared.page.key.withdraw();
-        shared.page.lease.revoke(lease::Withdrawn::Key(Key(1)), || true);
+        let holding = shared.page.lease.revoke(Withdrawn::Key(Key(1)));
+        while holding.is_some_and(|holding| !shared.page.lease.is_over(holding)) {
+            yield_now();
+        }
         memory.with_mut(|_| ());
     });
 }
 
 #[test]
-fn a_copy_into_mapped_memory_holds_up_no_other_key_or_qp() {
+fn a_copy_holds_up_no_other_key_or_qp() {
     check(12, |shared| {
-        let _held = shared.page.lease.take_for_mapped(Key(1), Qpn::new(2));
-        for other in [lease::Withdrawn::Key(Key(2)), lease::Withdrawn::Qp(Qpn::new(1))] {
-            shared.page.lease.revoke(other, || panic!("it waits"));
+        let _held = shared.page.lease.take_for_mapped(Subject(Key(1), Qpn::new(2)));
+        for other in [Withdrawn::Key(Key(2)), Withdrawn::Qp(Qpn::new(1)), Withdrawn::Offer] {
+            assert_eq!(shared.page.lease.revoke(other), None);
         }
     });
 }
@@ -247,7 +278,7 @@ fn an_owner_never_helps_under_a_key_that_it_has_revoked() {
             }
         });
         shared.page.key.withdraw();
-        shared.page.lease.revoke(lease::Withdrawn::Key(Key(1)), || true);
+        shared.page.lease.revoke(Withdrawn::Key(Key(1)));
         if shared.page.joint.open().is_some() {
             assert_ne!(shared.page.joint.terms()[0], shared.page.lease.revocations().into());
         }

@@ -4,6 +4,7 @@
  * A random walk over the verbs, checked against a model. There are several worlds of objects on one
  * device, each with its own random numbers. Threads take turns in them, so calls on different
  * worlds overlap and every object is used by every thread. All worlds add to one shared counter.
+ * Every other world has its memory in a file, which the library can map a second time.
  */
 #include <errno.h>
 #include <infiniband/verbs.h>
@@ -13,10 +14,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 enum { THREADS = 4, WORLDS = 6, PDS = 2, CQS = 2, MRS = 5, QPS = 4, DEPTH = 4, MEMORY = 8192 };
 enum { ALL_RIGHTS = 15 /* local write, and remote write, read and atomic */, MTU = 1024 };
+enum { SHORT = 200, LONG = MTU + 300 };
 
 struct region {
     struct ibv_mr *mr;
@@ -58,7 +61,7 @@ struct world {
     struct queue_pair qps[QPS];
     struct expected expected[2 * DEPTH + 2];
     int expected_count;
-    _Alignas(8) uint8_t memory[MEMORY];
+    uint8_t *memory;
     uint8_t model[MEMORY];
 };
 
@@ -295,7 +298,7 @@ static struct ibv_sge element(struct piece piece)
 
 static void post_receive(struct queue_pair *q)
 {
-    struct piece piece = some_piece(rarely() ? 8 : 200, 1);
+    struct piece piece = some_piece(rarely() ? 8 : below(4) ? SHORT : LONG, 1);
     struct ibv_sge sge = element(piece);
     uint64_t id = 2 * (q->receives_done + q->receive_count) + 1;
     struct ibv_recv_wr *bad, request = {.wr_id = id, .sg_list = &sge, .num_sge = 1};
@@ -349,6 +352,13 @@ static bool is_listening(const struct queue_pair *q)
     return q->state == IBV_QPS_RTR || q->state == IBV_QPS_RTS;
 }
 
+/* A send of several packets goes only to a sound receive, since it could fail half placed. */
+static bool takes_long_send(const struct queue_pair *peer)
+{
+    return peer && peer->receive_count && peer->receives[0].length == LONG &&
+           allows(peer, peer->receives[0], IBV_ACCESS_LOCAL_WRITE);
+}
+
 static void post_send(struct queue_pair *q)
 {
     static const enum ibv_wr_opcode opcodes[] = {IBV_WR_SEND, IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ,
@@ -356,12 +366,16 @@ static void post_send(struct queue_pair *q)
     enum ibv_wr_opcode opcode = opcodes[below(4)];
     bool atomic = opcode == IBV_WR_ATOMIC_FETCH_AND_ADD, send = opcode == IBV_WR_SEND;
     bool fetches = atomic || opcode == IBV_WR_RDMA_READ, active = q->state == IBV_QPS_RTS;
-    uint32_t length = atomic ? 8 : 1 + below(send || below(4) ? 200 : 3 * MTU);
+    bool long_send = send && takes_long_send(q->peer);
+    uint32_t length = atomic ? 8
+                      : long_send ? LONG - below(SHORT)
+                                  : 1 + below(send || below(4) ? SHORT : 3 * MTU);
     struct piece local = some_piece(length, 1), remote = some_piece(length, atomic ? 8 : 1);
     bool local_is_sound = allows(q, local, fetches ? IBV_ACCESS_LOCAL_WRITE : 0);
 
     /* Left out: what the specification leaves open, and most of the slow and the dull failures. */
-    bool overlap = !send && abs((int)local.start - (int)remote.start) < length;
+    uint32_t far_start = long_send ? q->peer->receives[0].start : remote.start;
+    bool overlap = (!send || long_send) && abs((int)local.start - (int)far_start) < length;
     if (overlap || (active && (!q->peer || (fetches && !local_is_sound))))
         return;
     if (active && send && q->peer->receive_count && q->peer->receives[0].length < length &&
@@ -448,6 +462,16 @@ static void *wander(void *first)
     return NULL;
 }
 
+static uint8_t *map_memory(bool in_file)
+{
+    int file = in_file ? memfd_create("world", 0) : -1;
+    int flags = in_file ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS;
+    void *memory = mmap(NULL, MEMORY, PROT_READ | PROT_WRITE, flags, file, 0);
+    if (memory == MAP_FAILED || (in_file && ftruncate(file, MEMORY)))
+        exit(1);
+    return memory;
+}
+
 int main(int argc, char **argv)
 {
     steps = atoi(argv[2]);
@@ -455,7 +479,8 @@ int main(int argc, char **argv)
     if (!context || ibv_query_gid(context, 1, 0, &gid))
         return 1;
     for (int i = 0; i < WORLDS; i++)
-        worlds[i] = (struct world){PTHREAD_MUTEX_INITIALIZER, .random = {1, i, atoi(argv[1])}};
+        worlds[i] = (struct world){PTHREAD_MUTEX_INITIALIZER, .random = {1, i, atoi(argv[1])},
+                                   .memory = map_memory(i % 2)};
 
     pthread_t threads[THREADS];
     for (intptr_t i = 0; i < THREADS; i++)

@@ -57,13 +57,35 @@ pub fn finish(sides: [Running; 2]) {
     }
 }
 
-/// Defines a test for each group of cases about traffic. `$run` takes the group's name.
-macro_rules! every_group {
-    ($run:expr) => {
-        $crate::behaviour::every_group!($run;
-            atomics datagrams dma_handles errors extended memory messages queues regions states
-            windows xrc);
+/// Does `step` once `side` has called `await_test`, with the id of the process that waits.
+#[track_caller]
+pub fn step_in(host: &Host, side: &Running, step: impl FnOnce(&str)) {
+    const WAITING: &str = " awaits the test";
+    side.wait_for_output(WAITING);
+    step(side.stdout().lines().find_map(|line| line.strip_suffix(WAITING)).unwrap());
+    std::fs::write(host.path("go"), "").unwrap();
+}
+
+/// Names the groups of cases about traffic once, for the constant and the macro.
+macro_rules! groups_about_traffic {
+    ($($group:ident)*) => {
+        /// Their names, between white space.
+        pub const GROUPS: &str = stringify!($($group)*);
+
+        /// Defines a test for each of them. `$run` takes the group's name.
+        macro_rules! every_group {
+            ($run:expr) => {
+                $crate::behaviour::these_groups!($run; $($group)*);
+            };
+        }
+        pub(crate) use every_group;
     };
+}
+groups_about_traffic! {
+    atomics datagrams dma_handles errors extended memory messages queues regions states windows xrc
+}
+
+macro_rules! these_groups {
     ($run:expr; $($group:ident)*) => {$(
         #[test]
         fn $group() {
@@ -71,7 +93,7 @@ macro_rules! every_group {
         }
     )*};
 }
-pub(crate) use every_group;
+pub(crate) use these_groups;
 
 #[track_caller]
 pub fn on_one_host(cases: &str) {
@@ -82,7 +104,7 @@ pub fn on_one_host(cases: &str) {
 
 mod private_memory {
     every_group!(super::on_one_host);
-    every_group!(super::on_one_host; bulk device limits);
+    these_groups!(super::on_one_host; bulk device limits);
 }
 
 mod shared_memory {
@@ -95,7 +117,7 @@ mod process_vm_refused {
     }
 
     every_group!(run);
-    every_group!(run; device limits);
+    these_groups!(run; device limits);
 }
 
 #[test]

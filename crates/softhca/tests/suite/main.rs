@@ -4,10 +4,12 @@
 
 mod harness;
 
+mod accelerations;
 mod behaviour;
 mod capture;
 mod causes;
 mod command_line;
+mod contention;
 mod faults;
 mod layout;
 mod lifecycle;
@@ -18,6 +20,7 @@ mod pyverbs;
 mod random_walk;
 mod rdma_cm;
 mod reliability;
+mod scale;
 mod soft_roce;
 mod stacks;
 mod status;

@@ -4,7 +4,7 @@
 //! run's seconds.
 
 use crate::behaviour::{self, Side, finish, newest_verbs, on_one_host, start};
-use crate::harness::{Host, is_root, wait_until};
+use crate::harness::{Host, require_root, wait_until};
 use crate::lifecycle::daemon_of;
 use rustix::process::{Signal, kill_process};
 use std::fs::{self, Permissions};
@@ -108,6 +108,12 @@ fn a_good_guest() {
 }
 
 #[test]
+fn a_verb_that_fails_changes_nothing() {
+    on_one_host("refusals.");
+    over_the_wire("", "refusals.a_transition_without_spare_descriptors");
+}
+
+#[test]
 fn the_library_can_be_unloaded() {
     let host = Host::new();
     host.compile("unload", "cc unload.c").run("env -u LD_PRELOAD unload").succeeds();
@@ -183,9 +189,7 @@ const STRANGER: u32 = 65533;
 
 #[test]
 fn another_user_can_neither_join_a_fabric_nor_pose_as_its_daemon() {
-    if !is_root() {
-        return println!("only root can act as two users");
-    }
+    require_root("to act as two users");
     let host = Host::new();
     host.command("softhca up").succeeds();
     let socket = host.run("printenv SOFTHCA_SOCKET").succeeds().stdout;
@@ -210,9 +214,7 @@ fn another_user_can_neither_join_a_fabric_nor_pose_as_its_daemon() {
 
 #[test]
 fn another_user_cannot_plant_the_directory_or_the_library() {
-    if !is_root() {
-        return println!("only root can act as two users");
-    }
+    require_root("to act as two users");
     let host = Host::new();
     let library = || host.run("printenv LD_PRELOAD").succeeds().stdout;
     let first = library();

@@ -136,10 +136,10 @@ fn netpipe(transport: &str) {
     assert!(bytes > 10_000_000 && host.bytes_sent() >= bytes);
 }
 
-fn collectives(transport: &str) {
+pub fn collectives(transport: &str, ranks: u32) {
     let host = host();
     host.compile("collectives", "mpicc collectives.c");
-    let output = mpirun(&host, transport, 8, "collectives");
+    let output = mpirun(&host, transport, ranks, "collectives");
     let bytes: u64 = output.stdout.trim().strip_prefix("checked ").unwrap().parse().unwrap();
     assert!(host.bytes_sent() >= bytes);
 }
@@ -156,10 +156,10 @@ fn netpipe_over_ofi() {
 
 #[test]
 fn collectives_over_ucx() {
-    collectives(OVER_UCX);
+    collectives(OVER_UCX, 8);
 }
 
 #[test]
 fn collectives_over_ofi() {
-    collectives(OVER_OFI);
+    collectives(OVER_OFI, 8);
 }

@@ -63,7 +63,7 @@ impl QueuePair {
     }
 
     fn flush_memory(
-        &self,
+        &mut self,
         header: &Header,
         needed: Access,
         pd: Pd,
@@ -87,10 +87,9 @@ impl QueuePair {
             .map_err(Refusal::access)?;
         // Earlier writes are visible already; only persistence takes work.
         if needed.contains(Access::FLUSH_PERSISTENT) {
-            device.persist(
-                span.address,
-                if flush.whole_region { region.length } else { length.into() },
-            );
+            let length = if flush.whole_region { region.length } else { length.into() };
+            device.persist(self.number, span.address..span.address.saturating_add(length));
+            self.responder.replies.unpersisted += 1;
         }
         Ok(())
     }

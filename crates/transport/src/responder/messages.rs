@@ -224,15 +224,22 @@ impl QueuePair {
         device: &mut impl Device,
     ) {
         let header = arrival.header;
-        let qp =
-            if header.service == Service::Ud { header.source } else { self.attributes.dest_qp };
+        let origin = match header.service {
+            Service::Ud => Origin { qp: header.source, ..arrival.origin },
+            _ => Origin {
+                qp: self.attributes.dest_qp,
+                lid: self.facts.peer_lid,
+                service_level: self.attributes.address.service_level,
+                ..Origin::default()
+            },
+        };
         let (pkey_index, has_grh) = (self.attributes.pkey_index, arrival.grh.is_some());
         let completion = Completion {
             kind,
             length,
             solicited: header.solicited,
             extra: header.extra,
-            origin: Origin { qp, pkey_index, has_grh, ..arrival.origin },
+            origin: Origin { pkey_index, has_grh, ..origin },
             ..self.end_claim(claim, Status::Success)
         };
         device.complete(claim.cq, completion);

@@ -9,6 +9,7 @@ use wire::{Counter, Key, Mtu, PKey, Psn, Qpn};
 
 pub const KEY: Key = Key(0x4242);
 pub const BASE: u64 = 0x10_0000;
+const SOURCE: SourceTag = SourceTag::of_port(1);
 const STEP: Duration = Duration::from_micros(50);
 
 /// One region of plain memory, and a record of what the queue pair has reported.
@@ -79,7 +80,7 @@ impl Device for Machine {
         old
     }
 
-    fn persist(&mut self, _: u64, _: u64) {}
+    fn persist(&mut self, _: Qpn, _: std::ops::Range<u64>) {}
 
     fn bind(&mut self, _: &Bind, _: Pd, _: Qpn) -> Result<(), String> {
         Err("no windows here".into())
@@ -134,7 +135,7 @@ struct Outgoing<'a> {
 }
 
 impl Carrier for Outgoing<'_> {
-    fn burst(&self, _: Mtu) -> u32 {
+    fn burst(&mut self, _: Mtu) -> u32 {
         5
     }
 
@@ -216,7 +217,12 @@ impl End {
         for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
             qp.modify(&Attributes { state, ..attributes }, &mut machine);
         }
-        qp.follow_port(PKey::DEFAULT, attributes.path_mtu);
+        qp.follow_port(PortFacts {
+            pkey: PKey::DEFAULT,
+            mtu: attributes.path_mtu,
+            source: SOURCE,
+            ..PortFacts::default()
+        });
         Self { qp, machine, window: CongestionWindow::new(64), in_flight: 0 }
     }
 
@@ -298,8 +304,14 @@ impl World {
             true => Payload::Lent(Span { address: BASE, length: payload.len() as u32 }, &lender),
             false => Payload::Carried(payload),
         };
-        let arrival =
-            Arrival { header: &header, payload, mtu, origin: Origin::default(), grh: None };
+        let arrival = Arrival {
+            header: &header,
+            payload,
+            mtu,
+            source: SOURCE,
+            origin: Origin::default(),
+            grh: None,
+        };
         let end = &mut self.ends[side];
         end.qp.receive(&arrival, &mut end.machine);
         end.settle_window(self.now);

@@ -59,6 +59,11 @@ void set_word(size_t offset, uint64_t value) {
     expect_anything(offset, sizeof value);
 }
 
+void seal(size_t offset, size_t length) {
+    memset(buffer + offset, 0xff, length);
+    memset(shadow + offset, 0xff, length);
+}
+
 void release_buffer(void) {
     if (buffer) compare(0, buffer_size);
     free(shadow);

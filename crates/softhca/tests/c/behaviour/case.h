@@ -79,6 +79,13 @@ void outlive_peer(void);
 /* One turn of a loop that waits. Fails the case if the other side has failed. */
 void relax(void);
 void expect_child_succeeds(pid_t child);
+/* A child that ends with its parent, and has a time limit of its own. */
+pid_t fork_helper(void);
+pthread_t start_thread(void *(*run)(void *), void *argument);
+/* Sends this process the signal at a random moment. */
+void signal_within(int signal, long nanoseconds);
+/* Prints this process's id, and waits until the test has stepped in. */
+void await_test(void);
 /* As a container's default filter used to, in all threads. */
 void refuse_process_vm(void);
 
@@ -166,7 +173,12 @@ extern struct card {
 /* Sets `context` and `pd`. */
 void open_device(void);
 void make_endpoint(struct setup);
+struct ibv_cq *make_cq(void *tag);
+struct ibv_srq *make_srq(void);
 struct ibv_qp *make_qp(void);
+struct ibv_qp *make_qp_on(struct ibv_cq *sends, struct ibv_cq *receives, struct ibv_srq *);
+/* Connects a further QP to the one that the other side passes. Returns that one's number. */
+uint32_t connect_qp(struct ibv_qp *);
 /* Swaps cards, and takes `qp` to the setup's state. */
 void connect_endpoint(void);
 #define MAKE(...) (HERE, make_endpoint(SETUP(__VA_ARGS__)))
@@ -188,6 +200,8 @@ struct ibv_device_attr query_device(void);
 void warm_up(void);
 /* Returns once the other side has taken a SIGSTOP. */
 void stop_peer(void);
+/* Whether `softhca status` lists the process. */
+bool is_member(pid_t);
 
 /* buffer.c: memory whose every byte is accounted for. */
 
@@ -202,6 +216,8 @@ void expect_anything(size_t offset, size_t length);
 #define EXPECT_COPY(offset, length, from) (HERE, expect_pattern(offset, length, OTHER, from))
 void set_word(size_t offset, uint64_t value);
 #define EXPECT_WORD(offset, value) (HERE, expect_bytes(offset, &(uint64_t){value}, 8))
+/* Fills a part of the buffer with bytes that must stay as they are. */
+void seal(size_t offset, size_t length);
 /* Checks the whole buffer for the last time. */
 void release_buffer(void);
 
@@ -251,6 +267,29 @@ struct ibv_async_event expect_event(enum ibv_event_type);
 #define EXPECT_STATE(state) CHECK_EQUAL(query_qp().qp_state, IBV_QPS_##state)
 /* A send, a write and a read from A all arrive intact. They use the first 6 KiB. */
 void expect_connection_works(void);
+/* Writes to the start of the peer's buffer, `depth` at a time. Returns the first bad status. */
+enum ibv_wc_status write_until_failure(size_t length, int depth);
+/* Waits for the first byte of such a write. */
+void await_write(void);
+
+/* stream.c: further connections, on which both sides send numbered and checked messages.
+ *
+ * Each completion brings the next request, so a stream flows while threads serve its CQs. */
+
+struct stream;
+/* Both sides call this at the same point. */
+struct stream *start_stream(struct ibv_cq *sends, struct ibv_cq *receives, struct ibv_srq *);
+/* Deals with one completion, if there is one. */
+void serve(struct ibv_cq *);
+/* Waits until `count` more messages have come. Serves the CQ meanwhile, unless it is NULL. */
+void await_messages(struct stream *, unsigned count, struct ibv_cq *);
+/* Waits in the same way for the last message in each direction, and destroys the QP. */
+void finish_stream(struct stream *, struct ibv_cq *);
+
+/* A thread that serves CQs in turn. */
+struct server;
+struct server *start_server(struct ibv_cq **cqs, size_t count);
+void stop_server(struct server *);
 
 /* usage.c: what this process holds. */
 
@@ -258,3 +297,6 @@ struct usage {
     long descriptors, threads, mappings, resident_bytes;
 };
 struct usage usage(void);
+/* Leaves no descriptor to be had, until the next function is called. */
+void use_up_descriptors(void);
+void free_descriptors(void);

@@ -1,5 +1,7 @@
 #include "case.h"
 
+#include <ctype.h>
+
 struct setup setup;
 struct ibv_context *context;
 struct ibv_pd *pd;
@@ -40,7 +42,7 @@ void open_device(void) {
     find_own_address();
 }
 
-static struct ibv_cq *make_cq(void *tag) {
+struct ibv_cq *make_cq(void *tag) {
     if (!setup.wc_flags) return MADE(ibv_create_cq(context, setup.cq_depth, tag, channel, 0));
     struct ibv_cq_init_attr_ex attr = {
         .cqe = setup.cq_depth, .cq_context = tag, .channel = channel, .wc_flags = setup.wc_flags};
@@ -51,7 +53,7 @@ static bool is_xrc_target(void) {
     return setup.type == IBV_QPT_XRC_SEND && me == B;
 }
 
-static struct ibv_srq *make_srq(void) {
+struct ibv_srq *make_srq(void) {
     struct ibv_srq_init_attr_ex attr = {.attr = {.max_wr = setup.depth, .max_sge = setup.sges},
                                         .comp_mask = IBV_SRQ_INIT_ATTR_PD,
                                         .pd = pd};
@@ -68,11 +70,11 @@ static struct ibv_srq *make_srq(void) {
     return numbered;
 }
 
-struct ibv_qp *make_qp(void) {
+struct ibv_qp *make_qp_on(struct ibv_cq *sends, struct ibv_cq *receives, struct ibv_srq *shared) {
     struct ibv_qp_init_attr_ex attr = {
-        .send_cq = send_cq,
-        .recv_cq = recv_cq,
-        .srq = srq,
+        .send_cq = sends,
+        .recv_cq = receives,
+        .srq = shared,
         .cap = {setup.depth, setup.depth, setup.sges, setup.sges, .max_inline_data = 128},
         .qp_type = setup.type,
         .sq_sig_all = setup.signal_all,
@@ -83,6 +85,10 @@ struct ibv_qp *make_qp(void) {
         attr = (struct ibv_qp_init_attr_ex){
             .qp_type = IBV_QPT_XRC_RECV, .comp_mask = IBV_QP_INIT_ATTR_XRCD, .xrcd = xrcd};
     return MADE(ibv_create_qp_ex(context, &attr));
+}
+
+struct ibv_qp *make_qp(void) {
+    return make_qp_on(send_cq, recv_cq, srq);
 }
 
 void make_endpoint(struct setup wanted) {
@@ -140,12 +146,25 @@ int required_mask(enum ibv_qp_type type, enum ibv_qp_state next) {
     return mask;
 }
 
-void advance_to(enum ibv_qp_state state) {
-    while (qp->state < state) {
-        struct ibv_qp_attr attr = attributes_for(qp->state + 1);
-        OK(ibv_modify_qp(qp, &attr, required_mask(qp->qp_type, attr.qp_state)));
-        CHECK_EQUAL(qp->state, attr.qp_state);
+static void advance(struct ibv_qp *own, enum ibv_qp_state state, uint32_t peer_qpn) {
+    while (own->state < state) {
+        struct ibv_qp_attr attr = attributes_for(own->state + 1);
+        attr.dest_qp_num = peer_qpn + setup.qpn_error;
+        OK(ibv_modify_qp(own, &attr, required_mask(own->qp_type, attr.qp_state)));
+        CHECK_EQUAL(own->state, attr.qp_state);
     }
+}
+
+void advance_to(enum ibv_qp_state state) {
+    advance(qp, state, peer.qpn);
+}
+
+uint32_t connect_qp(struct ibv_qp *own) {
+    uint32_t peer_qpn;
+    exchange(&own->qp_num, &peer_qpn, sizeof peer_qpn);
+    advance(own, IBV_QPS_RTS, peer_qpn);
+    meet();
+    return peer_qpn;
 }
 
 void force_state(enum ibv_qp_state state) {
@@ -206,6 +225,19 @@ static bool is_stopped(pid_t pid) {
 void stop_peer(void) {
     OK(kill(peer.pid, SIGSTOP));
     while (!is_stopped(peer.pid)) relax();
+}
+
+bool is_member(pid_t pid) {
+    char entry[32], *report = NULL;
+    snprintf(entry, sizeof entry, "\"pid\": %d", pid);
+    FILE *status = MADE(popen("softhca status --json", "r"));
+    CHECK(getdelim(&report, &(size_t){0}, 0, status) > 0);
+    OK(pclose(status));
+    const char *found = report;
+    while ((found = strstr(found, entry)) && isdigit(found[strlen(entry)])) found++;
+    bool listed = found;
+    free(report);
+    return listed;
 }
 
 void warm_up(void) {

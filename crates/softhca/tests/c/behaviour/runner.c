@@ -85,6 +85,32 @@ void expect_child_succeeds(pid_t child) {
     CHECK_EQUAL(status, 0);
 }
 
+pid_t fork_helper(void) {
+    pid_t child = fork();
+    CHECK(child >= 0);
+    if (child == 0) OK(prctl(PR_SET_PDEATHSIG, SIGKILL)), alarm(20);
+    return child;
+}
+
+pthread_t start_thread(void *(*run)(void *), void *argument) {
+    pthread_t thread;
+    OK(pthread_create(&thread, NULL, run, argument));
+    return thread;
+}
+
+void signal_within(int signal, long nanoseconds) {
+    timer_t timer;
+    struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = signal};
+    OK(timer_create(CLOCK_MONOTONIC, &event, &timer));
+    OK(timer_settime(timer, 0, &(struct itimerspec){.it_value = {0, 1 + random() % nanoseconds}},
+                     NULL));
+}
+
+void await_test(void) {
+    printf("%d awaits the test\n", getpid());
+    while (access("go", F_OK) != 0) usleep(1000);
+}
+
 void refuse_process_vm(void) {
     struct sock_filter filter[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
@@ -102,11 +128,18 @@ static void time_out(int signal) {
     FAIL("timed out");
 }
 
+static pid_t running_case;
+
+/* A case whose other side stopped it and then failed could not even time out. */
+static void resume_case(int signal) {
+    kill(running_case, SIGCONT);
+}
+
 static bool passes(const struct test_case *test, size_t row) {
-    pid_t child = fork();
-    if (child == 0) {
-        signal(SIGALRM, time_out);
-        alarm(30 + options.rounds);
+    running_case = fork();
+    signal(SIGALRM, running_case == 0 ? time_out : resume_case);
+    alarm(30 + options.rounds);
+    if (running_case == 0) {
         start_conversation();
         test->run(row);
         meet();
@@ -115,27 +148,37 @@ static bool passes(const struct test_case *test, size_t row) {
         exit(0);
     }
     int status;
-    CHECK_EQUAL(waitpid(child, &status, 0), child);
+    CHECK_EQUAL(waitpid(running_case, &status, 0), running_case);
+    alarm(0);
     if (status != 0) printf("FAILED %s, row %zu (wait status %#x)\n", test->name, row, status);
     return status == 0;
 }
 
+static bool begins_with(const char *name, const char *start) {
+    return strncmp(name, start, strlen(start)) == 0;
+}
+
+static void leave_out(const char *start) {
+    for (struct test_case *test = cases; test < cases + case_count; test++)
+        if (begins_with(test->name, start)) test->rows = 0;
+}
+
 static const char USAGE[] =
     "usage: behaviour [--shared-memory] [--refuse-process-vm] [--long-messages] [--rounds N]\n"
-    "                 a|b SOCKET IP|lid CASES\n"
+    "                 [--except CASES]... a|b SOCKET IP|lid CASES\n"
     "CASES is the start of a name such as errors.remote_violation. Start side b first.\n";
 
 int main(int count, char **arguments) {
-    const struct option flags[] = {{"shared-memory", 0, NULL, 's'},
-                                   {"refuse-process-vm", 0, NULL, 'p'},
-                                   {"long-messages", 0, NULL, 'l'},
-                                   {"rounds", 1, NULL, 'r'},
-                                   {}};
+    const struct option flags[] = {
+        {"shared-memory", 0, NULL, 's'}, {"refuse-process-vm", 0, NULL, 'p'},
+        {"long-messages", 0, NULL, 'l'}, {"rounds", 1, NULL, 'r'},
+        {"except", 1, NULL, 'x'},        {}};
     for (int flag; (flag = getopt_long(count, arguments, "", flags, NULL)) != -1;) {
         options.shared_memory |= flag == 's';
         options.long_messages |= flag == 'l';
         if (flag == 'p') refuse_process_vm();
         if (flag == 'r') options.rounds = atoi(optarg);
+        if (flag == 'x') leave_out(optarg);
         if (flag == '?') return fputs(USAGE, stderr), 2;
     }
     if (count - optind != 4) return fputs(USAGE, stderr), 2;
@@ -155,7 +198,7 @@ int main(int count, char **arguments) {
 
     size_t run = 0, passed = 0;
     for (const struct test_case *test = cases; test < cases + case_count; test++)
-        if (strncmp(test->name, arguments[3], strlen(arguments[3])) == 0)
+        if (begins_with(test->name, arguments[3]))
             for (size_t row = 0; row < test->rows; row++, run++) passed += passes(test, row);
     printf("%zu of %zu passed\n", passed, run);
     return run == 0 || passed != run;

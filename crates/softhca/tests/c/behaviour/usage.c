@@ -1,6 +1,7 @@
 #include "case.h"
 
 #include <dirent.h>
+#include <sys/resource.h>
 
 static long entries(const char *path) {
     DIR *directory = MADE(opendir(path));
@@ -22,4 +23,16 @@ struct usage usage(void) {
     for (int c; (c = getc(file)) != EOF;) usage.mappings += c == '\n';
     fclose(file);
     return usage;
+}
+
+static struct rlimit usual_limit;
+
+void use_up_descriptors(void) {
+    OK(getrlimit(RLIMIT_NOFILE, &usual_limit));
+    OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){64, usual_limit.rlim_max}));
+    while (dup(0) >= 0) continue;
+}
+
+void free_descriptors(void) {
+    OK(setrlimit(RLIMIT_NOFILE, &usual_limit));
 }

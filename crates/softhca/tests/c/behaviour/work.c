@@ -96,3 +96,16 @@ void expect_connection_works(void) {
     }
     case_line = line;
 }
+
+enum ibv_wc_status write_until_failure(size_t length, int depth) {
+    enum ibv_wc_status status;
+    for (int i = 1; i < depth; i++) POST(.opcode = IBV_WR_RDMA_WRITE, .length = length);
+    do POST(.opcode = IBV_WR_RDMA_WRITE, .length = length);
+    while ((status = next_completion(send_cq).status) == IBV_WC_SUCCESS);
+    for (int i = 1; i < depth; i++) SENT(WR_FLUSH_ERR);
+    return status;
+}
+
+void await_write(void) {
+    while (*(volatile uint8_t *)buffer != pattern(OTHER, 0)) relax();
+}

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 pub const PATH: &str = "/usr/bin:/bin:/usr/sbin:/sbin";
 
 /// Who runs the programs when root runs the tests.
-const NOBODY: u32 = 65534;
+pub(super) const NOBODY: u32 = 65534;
 
 pub struct Host {
     /// The programs' home and working directory. Its `bin` comes first in their `PATH`.

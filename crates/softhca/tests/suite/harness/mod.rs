@@ -2,11 +2,13 @@
 //! no lockable memory.
 
 mod compile;
+mod control_group;
 mod host;
 mod network;
 mod program;
 mod status;
 
+pub use control_group::ControlGroup;
 pub use host::Host;
 pub use program::{Output, Program, Running, pair};
 
@@ -73,6 +75,12 @@ pub fn checkout(path: &str) -> PathBuf {
 
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
+}
+
+/// Fails a test that could check nothing without root.
+#[track_caller]
+pub fn require_root(purpose: &str) {
+    assert!(is_root(), "this test needs root, {purpose}: run scripts/test as root");
 }
 
 /// Runs a step of the test's own preparation, as whoever runs the tests.

@@ -157,6 +157,21 @@ fn a_connection_outlives_the_link_that_it_was_using() {
 }
 
 #[test]
+fn a_request_fails_once_the_way_back_has_gone() {
+    for memory in ["", "--shared-memory"] {
+        let mut lab = Lab::new("", TWO_SWITCHES);
+        lab.start_manager("--sweep 0");
+        lab.host.compile("unroute", "cc unroute.c -libumad");
+        let on = |options| Side { host: &lab.host, options, address: "lid" };
+        let case = format!("{memory} staged.the_way_back_is_removed");
+        let sides = behaviour::start("behaviour", on("--node a"), on("--node c"), &case);
+        // The right switch forgets a.
+        behaviour::step_in(&lab.host, &sides[0], |_| drop(lab.ask("unroute 1 1 3")));
+        behaviour::finish(sides);
+    }
+}
+
+#[test]
 fn programs_hear_what_the_manager_does_to_their_port() {
     let mut lab = Lab::new("", &TWO_SWITCHES.replace("# lid 2\n", "\n"));
     let watcher = lab.on("b", "stdbuf -oL ibv_asyncwatch").start();

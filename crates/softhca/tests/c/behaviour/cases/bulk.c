@@ -1,4 +1,5 @@
-/* Long messages on one host, which are lent, or copied by both sides at once. */
+/* Long messages on one host, which are lent, or copied by both sides at once.
+ * accelerations.rs runs them with loans forced on, and sees that there were some. */
 #include "../case.h"
 
 #include <sys/param.h>
@@ -55,7 +56,6 @@ CASE_FOR(WAYS, every_length_arrives_intact) {
 
 CASE(a_deep_queue_keeps_its_order) {
     CONNECT(.size = SIZE);
-    warm_up();
     ON(B) for (size_t i = 0; i < 8; i++) RECEIVE(.offset = HALF + i * MIB, .length = MIB);
     ON(A) {
         /* Each read must bring what the send left and the write then changed. */
@@ -76,7 +76,6 @@ CASE(a_deep_queue_keeps_its_order) {
 
 CASE(a_lent_send_waits_for_its_receive_and_fills_its_pieces) {
     CONNECT(.size = SIZE);
-    warm_up();
     ON(A) POST(.offset = 3, .length = 2 * MIB), expect_no_completion(send_cq);
     ON(B) {
         struct ibv_sge list[] = {piece(HALF + 4 * MIB, 5), piece(HALF, 3 * MIB)};
@@ -127,7 +126,6 @@ static const enum recall RECALLS[] = {DEREGISTER, FLUSH, RESET, DESTROY};
 
 CASE_FOR(RECALLS, a_buffer_that_was_taken_back_is_not_read_again) {
     CONNECT(.size = SIZE);
-    warm_up();
     expect_connection_works();
     ON(B) memset(buffer + HALF, 0x80, HALF), RECEIVE(.offset = HALF, .length = HALF);
     ON(A) {

@@ -83,7 +83,7 @@ CASE(starving) {
         struct ibv_dmah_init_attr hints = {.comp_mask = IBV_DMAH_INIT_ATTR_MASK_PH, .ph = 2};
         MADE(ibv_alloc_dmah(context, &hints));
         POST();
-        while (access("go", F_OK) != 0) usleep(1000);
+        await_test();
     }
     ON(B) RECEIVE(), RECEIVED(SUCCESS), EXPECT_COPY(0, 8, 0);
 }

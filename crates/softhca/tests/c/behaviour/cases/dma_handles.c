@@ -117,13 +117,13 @@ CASE(a_handle_carries_traffic_and_is_busy_until_its_last_region_goes) {
     OK(ibv_dealloc_dmah(handle));
 }
 
-/* Where the library's thread, the only other one in this process, last ran. */
+/* Where the library's engine thread last ran. */
 static int library_threads_cpu(void) {
     glob_t tasks;
     OK(glob("/proc/self/task/*/stat", 0, NULL, &tasks));
-    CHECK_EQUAL(tasks.gl_pathc, 2);
     char line[1024] = "";
-    for (int i = 0; !*line || atoi(line) == getpid(); i++) {
+    for (size_t i = 0; !strstr(line, "(softhca)"); i++) {
+        CHECK(i < tasks.gl_pathc);
         FILE *file = MADE(fopen(tasks.gl_pathv[i], "r"));
         CHECK(fgets(line, sizeof line, file));
         fclose(file);

@@ -81,15 +81,9 @@ static void *churn(void *unused) {
     return NULL;
 }
 
-static pthread_t spawn(void *(*run)(void *)) {
-    pthread_t thread;
-    OK(pthread_create(&thread, NULL, run, NULL));
-    return thread;
-}
-
 CASE(forking_while_threads_are_inside_verbs) {
     CONNECT();
-    pthread_t thread = spawn(churn);
+    pthread_t thread = start_thread(churn, NULL);
     ON(A)
         for (int i = 0; i < 20; i++) {
             pid_t child = fork();
@@ -104,6 +98,34 @@ CASE(forking_while_threads_are_inside_verbs) {
     stop = true;
     OK(pthread_join(thread, NULL));
     expect_connection_works();
+}
+
+static void *open_and_stop(void *unused) {
+    open_device();
+    stop = true;
+    return NULL;
+}
+
+/* The children live until `lifeline` is closed at its other end. */
+static void fork_while_opening(int lifeline) {
+    pthread_t opener = start_thread(open_and_stop, NULL);
+    for (int children = 0; !stop && children < 100; children++)
+        if (fork() == 0) _exit(read(lifeline, &(char){0}, 1));
+    OK(pthread_join(opener, NULL));
+    CHECK(is_member(getpid()));
+}
+
+CASE(a_child_forked_during_the_first_open_does_not_hide_its_parents_death) {
+    ON(A)
+        for (int round = 0; round < 10; round++) {
+            int lifeline[2];
+            OK(pipe(lifeline));
+            pid_t parent = fork_helper();
+            if (parent == 0) close(lifeline[1]), fork_while_opening(lifeline[0]), _exit(0);
+            expect_child_succeeds(parent);
+            while (is_member(parent)) usleep(10000);
+            close(lifeline[0]), close(lifeline[1]);
+        }
 }
 
 static long inheritable_descriptors(void) {
@@ -135,7 +157,7 @@ static void *(*const CANCELLED[])(void *) = {await_cq_event, await_async_event, 
 CASE_FOR(CANCELLED, a_cancelled_thread_leaves_nothing_locked) {
     CONNECT(.with_channel = true);
     for (int i = 0; i < 20; i++) {
-        pthread_t thread = spawn(row);
+        pthread_t thread = start_thread(row, NULL);
         usleep(i * 50);
         void *result;
         OK(pthread_cancel(thread));
@@ -155,11 +177,11 @@ CASE_FOR(BLOCKING, a_signal_interrupts_a_wait_unless_it_asks_for_a_restart) {
     OK(sigaction(SIGUSR1, &(struct sigaction){.sa_handler = ignore}, NULL));
     OK(sigaction(SIGUSR2, &(struct sigaction){.sa_handler = ignore, .sa_flags = SA_RESTART}, NULL));
     void *result;
-    pthread_t thread = spawn(row);
+    pthread_t thread = start_thread(row, NULL);
     while (pthread_tryjoin_np(thread, &result) == EBUSY) pthread_kill(thread, SIGUSR1), usleep(100);
     CHECK_EQUAL(result, EINTR);
 
-    thread = spawn(row);
+    thread = start_thread(row, NULL);
     for (int i = 0; i < 20; i++) OK(pthread_kill(thread, SIGUSR2)), usleep(100);
     OK(ibv_req_notify_cq(send_cq, 0));
     force_state(IBV_QPS_ERR);
@@ -211,7 +233,7 @@ CASE(signals_stay_the_programs_business) {
 CASE(exiting_while_threads_are_inside_verbs) {
     CONNECT(.with_channel = true);
     expect_connection_works();
-    for (size_t i = 0; i < COUNT(CANCELLED); i++) spawn(CANCELLED[i]);
+    for (size_t i = 0; i < COUNT(CANCELLED); i++) start_thread(CANCELLED[i], NULL);
     usleep(2000);
 }
 
@@ -262,19 +284,9 @@ CASE(running_out_of_descriptors_is_emfile_and_no_more) {
     expect_connection_works();
 }
 
-CASE(a_peer_without_spare_descriptors_is_reached_once_it_has_some) {
+CASE(a_peer_without_spare_descriptors_is_reached) {
     MAKE();
-    int spare[8];
-    ON(B) {
-        for (size_t i = 0; i < COUNT(spare); i++) spare[i] = dup(0);
-        OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){64, 64}));
-        while (dup(0) >= 0) continue;
-    }
+    ON(B) use_up_descriptors();
     connect_endpoint();
-    ON(B) RECEIVE();
-    ON(A) POST(), expect_no_completion(send_cq);
-    ON(B)
-        for (size_t i = 0; i < COUNT(spare); i++) close(spare[i]);
-    ON(A) SENT(SUCCESS);
-    ON(B) RECEIVED(SUCCESS), EXPECT_COPY(0, 8, 0);
+    expect_connection_works();
 }

@@ -59,21 +59,13 @@ static enum ibv_wc_status do_something(void) {
     return await_request();
 }
 
-static void die_within(long nanoseconds) {
-    timer_t timer;
-    struct sigevent death = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGKILL};
-    OK(timer_create(CLOCK_MONOTONIC, &death, &timer));
-    OK(timer_settime(timer, 0, &(struct itimerspec){.it_value = {0, 1 + random() % nanoseconds}},
-                     NULL));
-}
-
 /* Goes through set-up, transfer and teardown, and is killed somewhere in one of them. */
 static void be_the_victim(struct card survivor, int report, int phase) {
     void *memory = (options.shared_memory ? map_shared : map_private)(SIZE);
     buffer = NULL;
     adopt_buffer(memory, SIZE);
     end_conversation();
-    if (phase == 0) die_within(2000000);
+    if (phase == 0) signal_within(SIGKILL, 2000000);
     open_device();
     MAKE(.memory = memory, .size = SIZE, .timeout = 9);
     prepare_memory();
@@ -81,9 +73,9 @@ static void be_the_victim(struct card survivor, int report, int phase) {
     advance_to(IBV_QPS_RTS);
     for (int i = 0; i < 4; i++) offer_receive();
     CHECK_EQUAL(write(report, &self, sizeof self), sizeof self);
-    if (phase == 1) do_something(), die_within(1000000);
+    if (phase == 1) do_something(), signal_within(SIGKILL, 1000000);
     for (int i = 0; i < 20 && do_something() == IBV_WC_SUCCESS; i++) continue;
-    if (phase == 2) die_within(200000);
+    if (phase == 2) signal_within(SIGKILL, 200000);
     close_endpoint();
     for (;;) pause();
 }
@@ -141,7 +133,8 @@ CASE(a_survivor_gets_an_error_and_keeps_its_other_connections) {
         ON(B) offer_receive();
         ON(A) DO(SUCCESS, .offset = round, .length = 2000);
         ON(B) RECEIVED(SUCCESS), EXPECT_COPY(LANDING, 2000, round);
-        if (round == 0) before = usage();
+        /* The first kill opens the lanes that the later ones use. */
+        if (round == 1) before = usage();
         if (round < options.rounds) kill_one(round);
     }
     if (!is_on_this_host(bystander)) before.descriptors += SOURCE_PORTS;

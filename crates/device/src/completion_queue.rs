@@ -1,0 +1,194 @@
+//! A completion queue. It takes memory only for the entries that it holds.
+
+use crate::error::Result;
+use crate::events::Cookie;
+use crate::require;
+use rustc_hash::FxHashMap;
+use std::time::Duration;
+use transport::{Completion, Slots, Status, limits};
+use wire::Qpn;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Armed {
+    No,
+    ForSolicited,
+    ForAny,
+}
+
+impl Armed {
+    #[inline(always)]
+    fn is_for(self, completion: &Completion) -> bool {
+        match self {
+            Self::No => false,
+            Self::ForSolicited => completion.solicited || completion.status != Status::Success,
+            Self::ForAny => true,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pushed {
+    Quietly,
+    /// It was armed for this entry.
+    Notify,
+    /// There was no room, and the queue is now broken.
+    Overflow,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Entry {
+    pub completion: Completion,
+    pub timestamp: u64,
+}
+
+pub struct CompletionQueue {
+    entries: Slots<Entry>,
+    capacity: u32,
+    timestamps: bool,
+    /// It has overflowed or failed, and takes no more entries.
+    pub broken: bool,
+    pub armed: Armed,
+    /// The last poll found it empty, and there has been no event since.
+    pub seems_empty: bool,
+    pub cookie: Cookie,
+    /// How many entries have ever left the front.
+    popped: u64,
+    /// For QPs that were reset or destroyed: the entries before this position no longer count.
+    /// Skipping them later keeps tearing down many QPs linear.
+    disowned: FxHashMap<Qpn, u64>,
+}
+
+/// Sizes round up as on mlx5, whose slack programs come to rely on.
+fn capacity_for(entries: u32) -> Result<u32> {
+    let limit = limits::CQ_ENTRIES;
+    require!(
+        (1..=limit).contains(&entries),
+        INVAL,
+        "a CQ holds from 1 to {limit} entries, not {entries}"
+    );
+    Ok(((entries + 1).next_power_of_two() - 1).min(limit))
+}
+
+impl CompletionQueue {
+    pub fn new(entries: u32, timestamps: bool, cookie: Cookie) -> Result<Self> {
+        Ok(Self {
+            entries: Slots::default(),
+            capacity: capacity_for(entries)?,
+            timestamps,
+            broken: false,
+            armed: Armed::No,
+            seems_empty: false,
+            cookie,
+            popped: 0,
+            disowned: FxHashMap::default(),
+        })
+    }
+
+    pub fn capacity(&self) -> u32 {
+        self.capacity
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn resize(&mut self, entries: u32) -> Result<u32> {
+        let capacity = capacity_for(entries)?;
+        self.retain(|_| true);
+        let held = self.len();
+        require!(
+            held <= capacity as usize,
+            INVAL,
+            "the CQ holds {held} completions, more than {entries}"
+        );
+        self.capacity = capacity;
+        Ok(capacity)
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, completion: Completion, now: impl FnOnce() -> Duration) -> Pushed {
+        if (self.len() >= self.capacity as usize || self.broken) && !self.make_room() {
+            let was_broken = std::mem::replace(&mut self.broken, true);
+            return if was_broken { Pushed::Quietly } else { Pushed::Overflow };
+        }
+        let timestamp = if self.timestamps { now().as_nanos() as u64 } else { 0 };
+        *self.entries.push() = Entry { completion, timestamp };
+        if self.armed.is_for(&completion) { self.fire() } else { Pushed::Quietly }
+    }
+
+    /// An entry that has slipped in since a poll found the queue empty counts as new, as on mlx5.
+    /// UCX polls, then arms, and would sleep for ever.
+    pub fn arm(&mut self, solicited_only: bool) -> Pushed {
+        let narrow = solicited_only && self.armed != Armed::ForAny;
+        self.armed = if narrow { Armed::ForSolicited } else { Armed::ForAny };
+        let mut entries = (0..self.len()).map(|index| &self.entries[index]);
+        if self.seems_empty && entries.any(|entry| self.armed.is_for(&entry.completion)) {
+            return self.fire();
+        }
+        Pushed::Quietly
+    }
+
+    #[inline]
+    fn fire(&mut self) -> Pushed {
+        (self.armed, self.seems_empty) = (Armed::No, false);
+        Pushed::Notify
+    }
+
+    #[cold]
+    fn make_room(&mut self) -> bool {
+        if !self.disowned.is_empty() {
+            self.retain(|_| true);
+        }
+        !self.broken && self.len() < self.capacity as usize
+    }
+
+    /// The oldest entry that still counts.
+    #[inline(always)]
+    pub fn front(&mut self) -> Option<&Entry> {
+        if !self.disowned.is_empty() {
+            self.skip_disowned();
+        }
+        self.entries.front()
+    }
+
+    #[inline(always)]
+    pub fn pop(&mut self) {
+        self.entries.pop();
+        self.popped += 1;
+    }
+
+    #[cold]
+    fn skip_disowned(&mut self) {
+        while self
+            .entries
+            .front()
+            .is_some_and(|entry| is_disowned(&self.disowned, entry, self.popped))
+        {
+            self.pop();
+        }
+        if self.entries.is_empty() {
+            self.disowned.clear();
+        }
+    }
+
+    /// Makes the entries that `qp` has here vanish, as drivers do when it is reset or destroyed.
+    pub fn disown(&mut self, qp: Qpn) {
+        if !self.entries.is_empty() {
+            self.disowned.insert(qp, self.popped + self.len() as u64);
+        }
+    }
+
+    /// Keeps the entries that still count and that `keep` wants.
+    pub fn retain(&mut self, mut keep: impl FnMut(&Completion) -> bool) {
+        let (disowned, mut position) = (std::mem::take(&mut self.disowned), self.popped..);
+        self.entries.retain(|entry| {
+            !is_disowned(&disowned, entry, position.next().unwrap_or(u64::MAX))
+                && keep(&entry.completion)
+        });
+    }
+}
+
+fn is_disowned(disowned: &FxHashMap<Qpn, u64>, entry: &Entry, position: u64) -> bool {
+    disowned.get(&entry.completion.qp).is_some_and(|&end| position < end)
+}

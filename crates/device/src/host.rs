@@ -1,0 +1,80 @@
+//! What a device needs from the process that it lives in, and from its fabric.
+
+use crate::error::Result;
+use crate::events::Event;
+use crate::key_table::Found;
+use crate::port::Port;
+use protocol::{DeviceDescription, Lane, QpBlock, Subscription};
+use shm::{KeyHeader, Record};
+use std::ops::Range;
+use std::time::Duration;
+use transport::{AtomicOperation, Span};
+use wire::{Address, Counter};
+
+/// Where a device publishes its queue pairs and keys. All starts as zeros.
+#[derive(Clone, Copy)]
+pub struct Tables {
+    pub qps: &'static [Record],
+    pub keys: &'static [Record],
+    pub key_header: &'static KeyHeader,
+}
+
+/// The methods up to [`report`](Self::report) are called under a shard's lock, so they must be quick
+/// and call no verb. The others never are.
+pub trait Host: Send + Sync + Sized + 'static {
+    type Port: Port;
+    type Memory: Memory;
+
+    fn now(&self) -> Duration;
+    /// Changes whenever the ports or the routes may have.
+    fn epoch(&self) -> u64;
+    /// Has someone call [`Shard::tick`](crate::Shard::tick) for this lane soon.
+    fn request_tick(&self, lane: Lane);
+    /// Only the holder of the lane's lock counts for it.
+    fn count(&self, lane: Lane, counter: Counter);
+    /// It never hears of an object after the verb that destroys it has returned.
+    fn raise(&self, event: Event);
+    /// Tells the user why something failed.
+    fn report(&self, cause: &str);
+    /// The device will never work again, so peers must stop waiting for it.
+    fn play_dead(&self);
+
+    /// A shard's way to the program's memory.
+    fn memory(&self) -> Self::Memory;
+    /// How many lanes the device may open.
+    fn lane_limit(&self) -> usize;
+    /// Lanes are opened in order.
+    fn open_port(&self, lane: Lane) -> Result<Self::Port>;
+
+    /// Asks the fabric anew for the ports and all routes. Returns the ports if anything that
+    /// concerns a connection has changed.
+    fn refresh(&self) -> Option<DeviceDescription>;
+    /// What the device publishes now holds for this epoch.
+    fn note_followed(&self, epoch: u64);
+    /// The number by which ports know the way to `address`.
+    fn route(&self, address: &Address) -> Result<u32>;
+    fn take_qp_block(&self) -> Result<QpBlock>;
+    fn subscribe(&self, subscription: Subscription) -> Result;
+    fn unsubscribe(&self, subscription: Subscription);
+
+    /// Checks that memory can be registered, and says whether it lies in one shared mapping.
+    fn examine(&self, memory: Range<u64>, write: bool) -> Result<bool>;
+    /// Faults pages in ahead of their use.
+    fn prefetch(&self, memory: Range<u64>, write: bool);
+    /// Writes pages back to the file that they map, if any.
+    fn persist(&self, memory: Range<u64>);
+}
+
+/// The program's memory. [`transport::Device`] says what the methods of the same names do.
+pub trait Memory: Send {
+    /// The program has run, and may have unmapped something.
+    fn begin_batch(&mut self);
+    fn is_accessible(&mut self, span: Span, write: bool) -> bool;
+    fn has_vanished(&self, span: Span) -> bool;
+    /// Hears of long transfers. Returns how many huge pages it has asked for.
+    fn note_traffic(&mut self, region: &Found<'_>, span: Span) -> u32;
+    fn steer_to(&mut self, cpu: u16);
+    fn place(&mut self, bytes: &[u8], spans: &[Span]);
+    fn fetch(&mut self, span: Span, bytes: &mut [u8]);
+    fn atomic(&mut self, address: u64, operation: AtomicOperation) -> u64;
+}

@@ -1,0 +1,47 @@
+//! What all of a member's ports use.
+
+use crate::accelerations::Accelerations;
+use crate::routes::RouteTable;
+use device::Tables;
+use os::capture::Capture;
+use os::memory::ProgramMemory;
+use protocol::{Lane, MemberId, NodeId};
+use rustix::fd::OwnedFd;
+use shm::{Arena, Board, FabricPage, Ledger, Segment};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use wire::Counter;
+
+pub struct Home {
+    pub member: MemberId,
+    pub node: NodeId,
+    pub memory: ProgramMemory,
+    pub arena: Arena,
+    pub fabric: Segment<FabricPage>,
+    pub board: &'static Board,
+    pub ledger: Segment<Ledger>,
+    pub tables: Tables,
+    pub routes: RouteTable,
+    pub accelerations: Accelerations,
+    /// The fabric's network interface, if it has one, and where packets from there arrive.
+    pub network: Option<(u32, Arc<OwnedFd>)>,
+    pub capture: Option<Capture>,
+    /// Injected faults may be harming packets, here or at a peer.
+    pub has_packet_faults: AtomicBool,
+    /// Tells the user why something failed, without waiting for anyone.
+    pub report: Box<dyn Fn(&str) + Send + Sync>,
+}
+
+impl Home {
+    #[inline]
+    pub fn count(&self, lane: Lane, counter: Counter) {
+        self.ledger.counter(lane, counter).add(1);
+    }
+
+    /// Whether everything must travel as packets of one MTU, for capture or faults.
+    #[inline(always)]
+    pub fn is_packetwise(&self) -> bool {
+        self.capture.is_some() || self.has_packet_faults.load(Relaxed)
+    }
+}

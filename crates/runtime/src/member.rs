@@ -1,0 +1,151 @@
+//! A process as a member of its fabric: all that its device asks of the world.
+
+use crate::alarm::Alarm;
+use crate::daemon::Daemon;
+use crate::memory::ShardMemory;
+use device::{Error, Event, Host, Result};
+use os::memory::{AddressSpace, Fit};
+use ports::{Faults, Faulty, Home, Router};
+use protocol::{DeviceDescription, Lane, QpBlock, Request, Station, Subscription};
+use rustix::io::Errno;
+use shm::{Attention, Mailbox, Segment};
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::sync::{Mutex, OnceLock};
+use std::time::Duration;
+use wire::{Address, Counter};
+
+pub struct Member {
+    pub(crate) home: &'static Home,
+    pub(crate) daemon: &'static Daemon,
+    pub(crate) faults: &'static Faults,
+    pub(crate) space: &'static AddressSpace,
+    pub(crate) alarm: Alarm,
+    pub(crate) sink: Box<dyn Fn(Event) + Send + Sync>,
+    pub(crate) mailboxes: [OnceLock<Segment<Mailbox>>; Lane::COUNT],
+    /// Held from asking for routes until they are in the table, so that none outlives its epoch.
+    pub(crate) routing: Mutex<()>,
+}
+
+impl Member {
+    /// That of a lane which has been opened.
+    #[inline]
+    pub(crate) fn mailbox(&self, lane: Lane) -> &Mailbox {
+        self.mailboxes[lane.index()].get().expect("an open lane has its mailbox")
+    }
+
+    pub(crate) fn has_network(&self) -> bool {
+        self.home.network.is_some()
+    }
+}
+
+impl Host for Member {
+    type Port = Faulty<Router>;
+    type Memory = ShardMemory;
+
+    #[inline]
+    fn now(&self) -> Duration {
+        os::thread::now()
+    }
+
+    #[inline(always)]
+    fn epoch(&self) -> u64 {
+        self.home.fabric.epoch()
+    }
+
+    #[cold]
+    fn request_tick(&self, lane: Lane) {
+        self.mailbox(lane).shift_attention(Attention::Asleep, Attention::Awake);
+        self.alarm.ring();
+    }
+
+    #[inline]
+    fn count(&self, lane: Lane, counter: Counter) {
+        self.home.count(lane, counter);
+    }
+
+    fn raise(&self, event: Event) {
+        (self.sink)(event);
+    }
+
+    fn report(&self, cause: &str) {
+        (self.home.report)(cause);
+    }
+
+    fn play_dead(&self) {
+        self.home.board.identity.end();
+    }
+
+    fn memory(&self) -> ShardMemory {
+        ShardMemory::new(self.home.memory, self.space, self.home.accelerations.huge_pages)
+    }
+
+    /// All packets from the network come through one socket, which ties all queues together.
+    fn lane_limit(&self) -> usize {
+        if self.has_network() { 1 } else { Lane::COUNT }
+    }
+
+    fn open_port(&self, lane: Lane) -> Result<Self::Port> {
+        let home = self.home;
+        let arrivals = self
+            .has_network()
+            .then(|| self.daemon.route(Address { port: 1, ..Address::default() }));
+        let router = Router::new(home, lane, arrivals.transpose()?.map_or(0, |route| route.meter))?;
+        let mailbox = home.arena.mailbox(Station { member: home.member, lane });
+        let _ = self.mailboxes[lane.index()]
+            .set(mailbox.map_err(Error::from_system("map its queues"))?);
+        home.board.lanes.store(u32::from(lane.0) + 1, SeqCst);
+        Ok(Faulty::new(router, home, lane, self.faults))
+    }
+
+    fn refresh(&self) -> Option<DeviceDescription> {
+        let (_alone, table) = (self.routing.lock(), &self.home.routes);
+        // Without the daemon the device is about to fail.
+        let description = self.daemon.describe(self.home.node).ok()?;
+        let routes = self.daemon.routes(table.addresses()).ok()?;
+        table.replace(description.clone(), routes).then_some(description)
+    }
+
+    fn note_followed(&self, epoch: u64) {
+        self.home.board.epoch.store(epoch, Release);
+    }
+
+    fn route(&self, address: &Address) -> Result<u32> {
+        if let Some(number) = self.home.routes.number_of(address) {
+            return Ok(number);
+        }
+        let _alone = self.routing.lock();
+        Ok(self.home.routes.add(*address, self.daemon.route(*address)?))
+    }
+
+    fn take_qp_block(&self) -> Result<QpBlock> {
+        self.daemon.take_qp_block()
+    }
+
+    fn subscribe(&self, subscription: Subscription) -> Result {
+        self.daemon.tell(Request::Subscribe(subscription))
+    }
+
+    fn unsubscribe(&self, subscription: Subscription) {
+        // A daemon that has gone sends nothing more either.
+        let _ = self.daemon.tell(Request::Unsubscribe(subscription));
+    }
+
+    fn examine(&self, memory: Range<u64>, write: bool) -> Result<bool> {
+        match self.space.examine(memory, write) {
+            Fit::Whole { shared, .. } => Ok(shared),
+            Fit::BreaksAt(address) => {
+                let lack = if write { "not mapped writable" } else { "not mapped readable" };
+                Err(Error::new(Errno::FAULT, format!("the memory at {address:#x} is {lack}")))
+            }
+        }
+    }
+
+    fn prefetch(&self, memory: Range<u64>, write: bool) {
+        self.space.prefetch(memory, write);
+    }
+
+    fn persist(&self, memory: Range<u64>) {
+        self.space.persist(memory);
+    }
+}

@@ -1,0 +1,106 @@
+//! A shard's way to the program's memory, and what must hold before data is placed there.
+
+use crate::huge_pages::HugePagePromoter;
+use device::{Found, Memory};
+use os::memory::{AddressSpace, ProgramMemory};
+use ports::{Setting, execute_atomic};
+use rustix::thread::{CpuSet, sched_setaffinity};
+use smallvec::SmallVec;
+use std::cell::Cell;
+use std::ops::Range;
+use transport::{AtomicOperation, Span};
+
+const REMEMBERED_PROBES: usize = 4;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Steering {
+    /// The program's threads are never moved.
+    Forbidden,
+    Free,
+    HeldTo(u16),
+}
+
+thread_local!(static STEERING: Cell<Steering> = const { Cell::new(Steering::Forbidden) });
+
+/// Lets DMA handles move the calling thread, and frees it from the CPU that one has named.
+pub fn steer_freely() {
+    if matches!(STEERING.replace(Steering::Free), Steering::HeldTo(_)) {
+        os::thread::schedule_freely();
+    }
+}
+
+pub struct ShardMemory {
+    memory: ProgramMemory,
+    space: &'static AddressSpace,
+    /// What this batch of packets has found mapped, and whether for writing.
+    probed: SmallVec<[(Range<u64>, bool); REMEMBERED_PROBES]>,
+    huge_pages: HugePagePromoter,
+}
+
+impl ShardMemory {
+    pub fn new(memory: ProgramMemory, space: &'static AddressSpace, huge_pages: Setting) -> Self {
+        Self {
+            memory,
+            space,
+            probed: SmallVec::new(),
+            huge_pages: HugePagePromoter::new(huge_pages),
+        }
+    }
+}
+
+impl Memory for ShardMemory {
+    #[inline(always)]
+    fn begin_batch(&mut self) {
+        if !self.probed.is_empty() {
+            self.probed.clear();
+        }
+    }
+
+    #[inline]
+    fn is_accessible(&mut self, span: Span, write: bool) -> bool {
+        let end = span.address.saturating_add(span.length.into());
+        let covers = |(known, writable): &(Range<u64>, bool)| {
+            known.start <= span.address && end <= known.end && *writable == write
+        };
+        if self.probed.iter().any(covers) {
+            return true;
+        }
+        let Some(known) = self.space.probe(span.address..end, write) else { return false };
+        self.probed.truncate(REMEMBERED_PROBES - 1);
+        self.probed.insert(0, (known, write));
+        true
+    }
+
+    fn has_vanished(&self, span: Span) -> bool {
+        self.space.is_vacant(span.address..span.address + u64::from(span.length))
+    }
+
+    fn note_traffic(&mut self, region: &Found<'_>, span: Span) -> u32 {
+        self.huge_pages.note(region, span)
+    }
+
+    fn steer_to(&mut self, cpu: u16) {
+        if ![Steering::Forbidden, Steering::HeldTo(cpu)].contains(&STEERING.get()) {
+            let mut only = CpuSet::new();
+            only.set(cpu.into());
+            // It is a hint: if the CPU has gone, the data is placed anyway.
+            if sched_setaffinity(None, &only).is_ok() {
+                STEERING.set(Steering::HeldTo(cpu));
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn place(&mut self, bytes: &[u8], spans: &[Span]) {
+        self.memory.scatter(bytes, spans);
+    }
+
+    #[inline(always)]
+    fn fetch(&mut self, span: Span, bytes: &mut [u8]) {
+        self.memory.gather(&[span], bytes);
+    }
+
+    fn atomic(&mut self, address: u64, operation: AtomicOperation) -> u64 {
+        execute_atomic(self.memory, address, operation)
+    }
+}
