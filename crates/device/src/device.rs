@@ -105,7 +105,7 @@ impl<H: Host> Device<H> {
         let mut shard = self.shards.lock(lane);
         self.common.check_intact()?;
         shard.queues.resources.memory.begin_batch();
-        Ok(Locked { shard, afterwards: Afterwards { device: self, leftovers: None } })
+        Ok(Locked { shard: Some(shard), device: self })
     }
 
     /// Visits the shard of each open lane, one lock at a time. A shard with several is visited as
@@ -264,6 +264,19 @@ impl<H: Host> Device<H> {
         }
     }
 
+    /// It takes the guard by value, so that no caller need keep one in memory.
+    #[inline(never)]
+    fn let_go(&self, mut shard: Guard<'_, Shard<H>>) {
+        if std::thread::panicking() {
+            return self.note_panic();
+        }
+        if let Some(leftovers) = shard.leave() {
+            drop(shard);
+            // This fails only if the device is broken, which the next verb will say.
+            let _ = self.finish(*leftovers);
+        }
+    }
+
     #[cold]
     fn finish(&self, Leftovers { revocations, chores }: Leftovers<H>) -> Result {
         revocations.into_iter().for_each(Revocation::wait);
@@ -286,14 +299,9 @@ impl<H: Host> Device<H> {
 /// A shard, locked. Letting it go delivers the events that the work has caused, and then does
 /// whatever could not be done under the lock.
 pub struct Locked<'a, H: Host> {
-    // The fields are dropped in this order.
-    shard: Guard<'a, Shard<H>>,
-    afterwards: Afterwards<'a, H>,
-}
-
-struct Afterwards<'a, H: Host> {
+    /// Only `drop` takes it.
+    shard: Option<Guard<'a, Shard<H>>>,
     device: &'a Device<H>,
-    leftovers: Option<Box<Leftovers<H>>>,
 }
 
 impl<H: Host> Deref for Locked<'_, H> {
@@ -301,34 +309,22 @@ impl<H: Host> Deref for Locked<'_, H> {
 
     #[inline(always)]
     fn deref(&self) -> &Shard<H> {
-        &self.shard
+        self.shard.as_ref().expect("it is held")
     }
 }
 
 impl<H: Host> DerefMut for Locked<'_, H> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut Shard<H> {
-        &mut self.shard
+        self.shard.as_mut().expect("it is held")
     }
 }
 
 impl<H: Host> Drop for Locked<'_, H> {
     #[inline(always)]
     fn drop(&mut self) {
-        if std::thread::panicking() {
-            self.afterwards.device.note_panic();
-        } else {
-            self.afterwards.leftovers = self.shard.leave();
-        }
-    }
-}
-
-impl<H: Host> Drop for Afterwards<'_, H> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        if let Some(leftovers) = self.leftovers.take() {
-            // This fails only if the device is broken, which the next verb will say.
-            let _ = self.device.finish(*leftovers);
+        if let Some(shard) = self.shard.take() {
+            self.device.let_go(shard);
         }
     }
 }

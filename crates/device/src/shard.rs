@@ -15,7 +15,6 @@ use crate::resources::{Chore, News, Resources};
 use crate::summary::Notes;
 use protocol::Lane;
 use shm::Withdrawn;
-use smallvec::SmallVec;
 use std::collections::BTreeMap;
 use std::mem::{replace, take};
 use std::sync::Arc;
@@ -37,7 +36,7 @@ pub(crate) struct Leftovers<H: Host> {
 
 pub struct Shard<H: Host> {
     pub(crate) queues: Queues<H>,
-    ports: SmallVec<[(Lane, H::Port); 1]>,
+    ports: Vec<(Lane, H::Port)>,
     leftovers: Option<Box<Leftovers<H>>>,
     /// Someone will tick soon without being asked.
     is_ticking: bool,
@@ -55,13 +54,7 @@ impl<H: Host> Shard<H> {
             receiving_port: 0,
             has_put_off: false,
         };
-        Self {
-            queues,
-            ports: SmallVec::new(),
-            leftovers: None,
-            is_ticking: false,
-            wants_tick: false,
-        }
+        Self { queues, ports: Vec::new(), leftovers: None, is_ticking: false, wants_tick: false }
     }
 
     /// The lane that stands for all of its own, or [`Lane::COUNT`] for the shard that has none.

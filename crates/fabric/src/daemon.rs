@@ -195,23 +195,21 @@ impl Daemon {
         }
     }
 
+    /// One at a time, so that connections which have closed give their descriptors back first.
     fn accept(&mut self) {
-        loop {
-            match self.listener.accept() {
-                Ok(connection) => {
-                    let serial = self.next_serial();
-                    if self.poller.watch_input(&connection, Source::Client(serial)).is_ok() {
-                        self.clients
-                            .insert(serial, Client { connection, attached: false, member: None });
-                    }
+        match self.listener.accept() {
+            Ok(connection) => {
+                let serial = self.next_serial();
+                if self.poller.watch_input(&connection, Source::Client(serial)).is_ok() {
+                    self.clients
+                        .insert(serial, Client { connection, attached: false, member: None });
                 }
-                Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS) => {
-                    self.poller.forget(&self.listener);
-                    self.accept_resumes = Some(Instant::now() + ACCEPT_PAUSE);
-                    return;
-                }
-                Err(_) => return,
             }
+            Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS) => {
+                self.poller.forget(&self.listener);
+                self.accept_resumes = Some(Instant::now() + ACCEPT_PAUSE);
+            }
+            Err(_) => {}
         }
     }
 

@@ -10,6 +10,7 @@ use crate::{thread, wait};
 use rustix::thread::{MembarrierCommand, membarrier};
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
+use std::mem::{MaybeUninit, transmute};
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, compiler_fence};
@@ -59,21 +60,21 @@ pub struct BiasedLock<T> {
     /// Since when no waiting thread has got in, in nanoseconds.
     waiting_since: AtomicU64,
     mutex: Mutex<Streak>,
+    /// The holder's guard of the mutex. Kept here, it leaves a [`Guard`] small enough for registers.
+    held: UnsafeCell<MaybeUninit<MutexGuard<'static, Streak>>>,
     value: UnsafeCell<T>,
 }
 
 // SAFETY: one thread at a time reaches the value, as with a mutex.
 unsafe impl<T: Send> Sync for BiasedLock<T> {}
+// SAFETY: `held` is in use only while a guard borrows the lock.
+unsafe impl<T: Send> Send for BiasedLock<T> {}
 
 pub struct Guard<'a, T> {
     lock: &'a BiasedLock<T>,
-    way_in: WayIn<'a>,
-    value: PhantomData<&'a mut T>,
-}
-
-enum WayIn<'a> {
-    Seat(&'a Seat),
-    Mutex { _held: MutexGuard<'a, Streak> },
+    /// There is none if it has come through the mutex.
+    seat: Option<&'a Seat>,
+    value: PhantomData<MutexGuard<'a, T>>,
 }
 
 impl<T> BiasedLock<T> {
@@ -85,6 +86,7 @@ impl<T> BiasedLock<T> {
             waiting: AtomicU32::new(0),
             waiting_since: AtomicU64::new(0),
             mutex: Mutex::default(),
+            held: UnsafeCell::new(MaybeUninit::uninit()),
             value: UnsafeCell::new(value),
         }
     }
@@ -100,11 +102,11 @@ impl<T> BiasedLock<T> {
             // `end_favour` turns this into a full barrier when it matters.
             compiler_fence(SeqCst);
             if self.favourite.load(Acquire) == favourite {
-                return Guard { lock: self, way_in: WayIn::Seat(seat), value: PhantomData };
+                return Guard { lock: self, seat: Some(seat), value: PhantomData };
             }
             seat.inside.store(false, Release);
         }
-        Guard { lock: self, way_in: self.queue_up(thread), value: PhantomData }
+        Guard { lock: self, seat: self.queue_up(thread), value: PhantomData }
     }
 
     /// Whether a thread waits for the lock. One that takes it in a loop must then stand back.
@@ -114,7 +116,7 @@ impl<T> BiasedLock<T> {
     }
 
     #[inline(never)]
-    fn queue_up(&self, thread: usize) -> WayIn<'_> {
+    fn queue_up(&self, thread: usize) -> Option<&Seat> {
         if self.is_contended() {
             self.let_waiters_in();
         }
@@ -135,11 +137,24 @@ impl<T> BiasedLock<T> {
                 seat.thread.store(thread, Relaxed);
                 seat.inside.store(true, Relaxed);
                 self.favourite.store(number, Release);
-                return WayIn::Seat(seat);
+                return Some(seat);
             }
         }
         self.holder.store(thread, Relaxed);
-        WayIn::Mutex { _held: streak }
+        // SAFETY: only the mutex's holder uses `held`, and its guard's drop empties that again.
+        unsafe {
+            (*self.held.get()).write(transmute::<MutexGuard<'_, _>, MutexGuard<'static, _>>(streak))
+        };
+        None
+    }
+
+    /// # Safety
+    /// The calling thread must have come through the mutex, and be leaving.
+    #[inline(never)]
+    unsafe fn release_mutex(&self) {
+        self.holder.store(0, Relaxed);
+        // SAFETY: `queue_up` has filled it.
+        drop(unsafe { (*self.held.get()).assume_init_read() });
     }
 
     #[cold]
@@ -199,9 +214,10 @@ impl<T> DerefMut for Guard<'_, T> {
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        match self.way_in {
-            WayIn::Seat(seat) => seat.inside.store(false, Release),
-            WayIn::Mutex { .. } => self.lock.holder.store(0, Relaxed),
+        match self.seat {
+            Some(seat) => seat.inside.store(false, Release),
+            // SAFETY: a guard without a seat has come through the mutex, on this thread.
+            None => unsafe { self.lock.release_mutex() },
         }
     }
 }
@@ -221,7 +237,7 @@ mod tests {
                     for turn in 0..1_000_000 {
                         let mut guard = lock.lock();
                         *guard = std::hint::black_box(*guard) + 1;
-                        if matches!(guard.way_in, WayIn::Seat(_)) {
+                        if guard.seat.is_some() {
                             favoured.store(1, Relaxed);
                         }
                         drop(guard);

@@ -5,8 +5,10 @@
 //! yield, and every wait in softhca goes by that.
 
 use crate::thread::{context_switches, now};
-use rustix::thread::{Timespec, nanosleep, sched_yield};
+use rustix::thread::{Timespec, nanosleep, sched_getcpu, sched_yield};
 use std::cell::Cell;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 /// No other thread can have run in less than this.
@@ -44,6 +46,15 @@ thread_local! {
     };
 }
 
+/// When a polling thread of this process last offered a CPU, in nanoseconds. Distant CPUs share an entry.
+#[repr(align(128))]
+struct LastOffer(AtomicU64);
+
+fn last_offer() -> &'static AtomicU64 {
+    static OFFERS: [LastOffer; 64] = [const { LastOffer(AtomicU64::new(0)) }; _];
+    &OFFERS[sched_getcpu() % OFFERS.len()].0
+}
+
 #[inline]
 pub fn last_taker() -> Taker {
     YIELDS.get().last_taker
@@ -56,11 +67,14 @@ pub fn offer_cpu() {
     let before = now();
     sched_yield();
     let away = now() - before;
+    // Many polite turns in a row are no greedy one.
+    let is_greedy = away >= LONGEST_TURN
+        && before + away >= Duration::from_nanos(last_offer().load(Relaxed)) + LONGEST_TURN;
     if let Some(switches) = switches {
         yields.are_slow_anyway = away >= SHORTEST_TURN && context_switches() == switches;
     }
     yields.slow = if away < SHORTEST_TURN { 0 } else { yields.slow.wrapping_add(1) };
-    yields.last_taker = if away >= LONGEST_TURN {
+    yields.last_taker = if is_greedy {
         yields.crowded_until = before + away + CROWDED_FOR;
         Taker::Greedy
     } else if away < SHORTEST_TURN || yields.are_slow_anyway {
@@ -69,6 +83,12 @@ pub fn offer_cpu() {
         Taker::Polite
     };
     YIELDS.set(yields);
+}
+
+/// As [`offer_cpu`], for one of the program's threads, which may take turns with many others.
+pub fn pass_cpu_on() {
+    last_offer().store(now().as_nanos() as u64, Relaxed);
+    offer_cpu();
 }
 
 /// When to stop looking for work and sleep, if `moment` would do on a CPU of one's own.

@@ -5,7 +5,6 @@ use device::{Found, Memory};
 use os::memory::{AddressSpace, ProgramMemory};
 use ports::{Setting, execute_atomic};
 use rustix::thread::{CpuSet, sched_setaffinity};
-use smallvec::SmallVec;
 use std::cell::Cell;
 use std::ops::Range;
 use transport::{AtomicOperation, Span};
@@ -33,27 +32,20 @@ pub struct ShardMemory {
     memory: ProgramMemory,
     space: &'static AddressSpace,
     /// What this batch of packets has found mapped, and whether for writing.
-    probed: SmallVec<[(Range<u64>, bool); REMEMBERED_PROBES]>,
+    probed: Vec<(Range<u64>, bool)>,
     huge_pages: HugePagePromoter,
 }
 
 impl ShardMemory {
     pub fn new(memory: ProgramMemory, space: &'static AddressSpace, huge_pages: Setting) -> Self {
-        Self {
-            memory,
-            space,
-            probed: SmallVec::new(),
-            huge_pages: HugePagePromoter::new(huge_pages),
-        }
+        Self { memory, space, probed: Vec::new(), huge_pages: HugePagePromoter::new(huge_pages) }
     }
 }
 
 impl Memory for ShardMemory {
     #[inline(always)]
     fn begin_batch(&mut self) {
-        if !self.probed.is_empty() {
-            self.probed.clear();
-        }
+        self.probed.clear();
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use crate::adapter::Adapter;
 use crate::member::Member;
-use device::{CqHandle, Locked, Result, Shard};
+use device::{CqHandle, Result, Shard};
 use os::thread::now;
 use os::wait::{self, Taker};
 use protocol::Lane;
@@ -13,7 +13,7 @@ use transport::Completion;
 
 /// A thread that polls in vain this often in a row has posted all that it can.
 const POLLS_OF_A_WAIT: u32 = 8;
-/// From then on, one such poll in this many goes to another of the thread's shards.
+/// One vain poll in this many goes to another of the thread's shards.
 const POLLS_PER_VISIT: u32 = 4;
 /// Sleeping and being woken costs about this much, so an event is waited for this long first.
 const SHORT_WAIT: Duration = Duration::from_micros(20);
@@ -58,30 +58,23 @@ impl Adapter {
         pulse.note_vain_poll();
         let count = VAIN_POLLS.get().wrapping_add(1);
         VAIN_POLLS.set(count);
-        let yields = count & (polls_per_yield() - 1) == 0 || self.is_contended(shard.lane());
-        if yields || count >= POLLS_OF_A_WAIT && count.is_multiple_of(POLLS_PER_VISIT) {
-            self.wait_a_little(shard, count, yields)?;
+        let (lane, is_pause) = (shard.lane(), count.is_multiple_of(POLLS_PER_VISIT));
+        let yields = count & (polls_per_yield() - 1) == 0 || self.is_contended(lane);
+        if yields || is_pause && count >= POLLS_OF_A_WAIT {
+            shard.ports().for_each(|(_, port)| port.inner.await_answers());
+        }
+        if yields {
+            shard.ports().for_each(|(_, port)| port.inner.nudge_peers(now()));
+        }
+        drop(shard);
+        if yields || is_pause && self.lanes().len() > 1 {
+            self.wait_a_little(lane, count, yields)?;
         }
         Ok(0)
     }
 
     #[inline(never)]
-    fn wait_a_little(
-        &self,
-        mut shard: Locked<'_, Member>,
-        vain_polls: u32,
-        yields: bool,
-    ) -> Result {
-        let polled = shard.lane();
-        for (_, port) in shard.ports() {
-            if vain_polls >= POLLS_OF_A_WAIT {
-                port.inner.await_answers();
-            }
-            if yields {
-                port.inner.nudge_peers(now());
-            }
-        }
-        drop(shard);
+    fn wait_a_little(&self, polled: Lane, vain_polls: u32, yields: bool) -> Result {
         // What the thread waits for may depend on a queue that it is not polling just now.
         let visit = (vain_polls / POLLS_PER_VISIT) as usize % self.lanes().len().max(1);
         let other = self
@@ -91,7 +84,7 @@ impl Adapter {
         if other.map_or(Ok(false), |lane| self.take_turn(lane))? {
             VAIN_POLLS.set(0);
         } else if yields {
-            wait::offer_cpu();
+            wait::pass_cpu_on();
         }
         Ok(())
     }

@@ -95,9 +95,11 @@ impl Envelope {
 }
 
 #[inline(always)]
-fn emit(header: &Header) -> impl FnOnce(&mut [u8; SLOT_BYTES]) -> usize {
-    #[inline(always)]
-    move |slot| slot.first_chunk_mut().map_or(0, |head| header.emit(head))
+fn emit(header: &Header, slot: &mut [u8; SLOT_BYTES]) -> usize {
+    match slot.first_chunk_mut() {
+        Some(head) => header.emit(head),
+        None => 0,
+    }
 }
 
 #[inline(always)]
@@ -124,7 +126,12 @@ pub fn send_connected(link: &mut Link, packet: &Packet<'_>, source: SourceTag) -
     let (memory, label) =
         (link.home.memory, Label { tag: source.0, kind: CONNECTED, detail: packet.mtu.code() });
     let body = (packet.length, |body: &mut [u8]| memory.gather(packet.payload, body));
-    let pushed = link.outbox.push((label, is_urgent(packet)), emit(packet.header), body);
+    let pushed = link.outbox.push(
+        (label, is_urgent(packet)),
+        #[inline(always)]
+        |slot| emit(packet.header, slot),
+        body,
+    );
     announce(link, pushed, !is_urgent(packet))
 }
 
@@ -137,7 +144,7 @@ pub fn send_loan(
 ) -> bool {
     let body = (size_of::<Loan>() as u32, |body: &mut [u8]| body.copy_from_slice(loan.as_bytes()));
     let label = Label { tag: source.0, kind: LOAN, detail: mtu.code() };
-    let pushed = link.outbox.push((label, false), emit(&header), body);
+    let pushed = link.outbox.push((label, false), |slot| emit(&header, slot), body);
     announce(link, pushed, true)
 }
 
@@ -150,7 +157,8 @@ pub fn send_datagram(link: &mut Link, packet: &Packet<'_>, envelope: &Envelope) 
     };
     let pushed = link.outbox.push(
         (label, false),
-        emit(packet.header),
+        #[inline(always)]
+        |slot| emit(packet.header, slot),
         (Envelope::LENGTH + packet.length, fill),
     );
     announce(link, pushed, true)

@@ -47,7 +47,10 @@ impl Hop {
     /// The peer, if it exists.
     #[inline(always)]
     pub fn target(&mut self, links: &mut Links) -> Option<Target> {
-        self.target.filter(|target| links.to(target).is_some()).or_else(|| self.look_again(links))
+        if self.target.as_ref().is_none_or(|target| links.to(target).is_none()) {
+            self.look_again(links)?;
+        }
+        self.target
     }
 
     #[cold]

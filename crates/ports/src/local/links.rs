@@ -75,6 +75,7 @@ impl Links {
         self.links.iter_mut().map(|(_, link)| link)
     }
 
+    #[inline(always)]
     pub fn for_each_active(&mut self, mut visit: impl FnMut(&mut Link)) {
         self.active.iter().for_each(|id| visit(&mut self.links[id.0]));
     }
