@@ -75,7 +75,9 @@ impl<S: Sink> Intake<'_, S> {
             && let Some(inbox) = &mut link.inbox
         {
             let Some(frame) = inbox.peek() else {
-                if inbox.chunks.is_none() && inbox.has_frames(1) && link.map_chunks() {
+                // A frame has either come just now, or has its body in a chunk that is not mapped.
+                let has_frame = inbox.chunks.is_none() && inbox.has_frames(1);
+                if has_frame && (inbox.peek().is_some() || link.map_chunks()) {
                     continue;
                 }
                 break;
