@@ -5,20 +5,16 @@ use crate::events::Event;
 use crate::host::{Host, Tables};
 use crate::key_table::KeyTable;
 use crate::keys::Keys;
+use os::lock::lock;
 use protocol::{DeviceDescription, PortDescription};
 use rustix::io::Errno;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use transport::Status;
 use wire::Qpn;
 
 const BUG: &str = "this is a bug in softhca";
-
-/// A panic breaks the whole device, so a mutex need not remember it.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 pub struct Common<H> {
     pub host: H,

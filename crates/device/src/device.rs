@@ -2,7 +2,7 @@
 //!
 //! Locks are taken in this order: the registry, `following`, a shard, and one of [`Common`]'s.
 
-use crate::common::{Apart, Common, lock};
+use crate::common::{Apart, Common};
 use crate::error::Result;
 use crate::host::{Host, Memory, Tables};
 use crate::port::Revocation;
@@ -10,7 +10,7 @@ use crate::registry::{Registry, Tie};
 use crate::resources::{Chore, Queue};
 use crate::shard::{INJECTED, Leftovers, Shard};
 use crate::shards::{Shards, UNTIED};
-use os::lock::Guard;
+use os::lock::{Guard, lock};
 use protocol::faults::Fault;
 use protocol::{DeviceDescription, Lane};
 use std::ops::{Deref, DerefMut};

@@ -50,6 +50,11 @@ pub fn allow_favourites() {
     HAS_BARRIER.store(membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok(), Relaxed);
 }
 
+/// Locks a plain mutex. A panic fails the whole device, so the mutex need not remember it.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// A panic does not poison it: that is for its user to record.
 pub struct BiasedLock<T> {
     favourite: AtomicUsize,
@@ -175,7 +180,7 @@ impl<T> BiasedLock<T> {
             restart_clock();
         }
         self.waiting.fetch_add(1, Relaxed);
-        let streak = self.mutex.lock().unwrap_or_else(PoisonError::into_inner);
+        let streak = lock(&self.mutex);
         self.waiting.fetch_sub(1, Relaxed);
         restart_clock();
         streak

@@ -1,10 +1,11 @@
 //! Where each address leads. The daemon is asked before an address is used, and again when the
 //! fabric changes, so a port never has to ask.
 
+use os::lock::lock;
 use protocol::{DeviceDescription, LinkKind, NodeId, Reach, Route};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::hash::BuildHasher;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use transport::{Path, SourceTag};
 use wire::Address;
 use wire::roce::Envelope;
@@ -93,7 +94,7 @@ impl RouteTable {
     }
 
     fn lock(&self) -> MutexGuard<'_, Contents> {
-        self.contents.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.contents)
     }
 }
 

@@ -3,13 +3,14 @@
 use crate::member::Member;
 use crate::pulse::Pulse;
 use device::{Device, Error, Result, require};
+use os::lock::lock;
 use os::memory::SharedBuffers;
 use protocol::Lane;
 use protocol::status::{DmaHandleStatus, Objects};
 use rustix::fd::{AsFd, AsRawFd, RawFd};
 use slab::Slab;
 use std::ops::Deref;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 /// It lasts as long as the process; a forked child needs its own.
 pub struct Adapter {
@@ -18,10 +19,6 @@ pub struct Adapter {
     pulses: [Pulse; Lane::COUNT + 1],
     buffers: Mutex<SharedBuffers>,
     dma_handles: Mutex<Slab<DmaHandleStatus>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Deref for Adapter {

@@ -104,7 +104,17 @@ pub struct Arrival<'a> {
     pub grh: Option<&'a [u8; grh::LENGTH]>,
 }
 
-impl Arrival<'_> {
+impl<'a> Arrival<'a> {
+    /// A packet of a connected queue pair, which has no origin or GRH.
+    #[inline(always)]
+    pub fn connected(
+        header: &'a Header,
+        payload: Payload<'a>,
+        (source, mtu): (SourceTag, Option<Mtu>),
+    ) -> Self {
+        Self { header, payload, mtu, source, origin: Origin::default(), grh: None }
+    }
+
     /// Does rare work on a copy, so that the usual case can keep the packet in registers.
     #[inline(always)]
     pub fn aside<T>(&self, work: impl FnOnce(&mut Arrival<'_>) -> T) -> T {

@@ -10,8 +10,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 use transport::{
-    Arrival, AtomicOperation, Carrier, Origin, Packet, Patience, Payload, QueuePair, SourceTag,
-    Span,
+    Arrival, AtomicOperation, Carrier, Packet, Patience, Payload, QueuePair, SourceTag, Span,
 };
 use wire::packet::Header;
 use wire::{Address, Counter, Guid, Lid, LinkKind, Mtu, PKey, Qpn};
@@ -177,11 +176,18 @@ impl Memory for Side {
     }
 
     fn atomic(&mut self, address: u64, operation: AtomicOperation) -> u64 {
-        let AtomicOperation::FetchAdd(amount) = operation else { unimplemented!() };
         let (span, mut word) = (Span { address, length: 8 }, [0; 8]);
         self.fetch(span, &mut word);
-        self.place(&(u64::from_ne_bytes(word) + amount).to_ne_bytes(), &[span]);
-        u64::from_ne_bytes(word)
+        let old = u64::from_ne_bytes(word);
+        let new = match operation {
+            AtomicOperation::CompareSwap { compare, .. } if old != compare => old,
+            AtomicOperation::CompareSwap { swap: value, .. } | AtomicOperation::Store(value) => {
+                value
+            }
+            AtomicOperation::FetchAdd(amount) => old.wrapping_add(amount),
+        };
+        self.place(&new.to_ne_bytes(), &[span]);
+        old
     }
 }
 
@@ -250,8 +256,7 @@ impl Port for Side {
         let has_packets = !packets.is_empty();
         while let Some(bytes) = packets.front() {
             let (ref header, payload) = Header::parse(bytes).unwrap();
-            let (payload, origin) = (Payload::Carried(payload), Origin::default());
-            let arrival = Arrival { header, payload, mtu: None, source: SOURCE, origin, grh: None };
+            let arrival = Arrival::connected(header, Payload::Carried(payload), (SOURCE, None));
             if sink.deliver(&arrival) == Delivery::Later {
                 self.state().cable.insert(self.place, packets);
                 break;

@@ -1,11 +1,12 @@
 //! Fails the Nth call of a verb.
 
 use device::{Error, Result};
+use os::lock::lock;
 use rustix::io::Errno;
 use rustix::process::{Pid, getpid};
+use std::sync::Mutex;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, PoisonError};
 
 /// The process that has calls doomed, or 0. A forked child gets its own orders.
 static OWNER: AtomicI32 = AtomicI32::new(0);
@@ -42,7 +43,7 @@ pub fn clear() {
 }
 
 fn change<T>(change: impl FnOnce(&mut Vec<(String, u64, i32)>) -> T) -> T {
-    let mut doomed = DOOMED.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut doomed = lock(&DOOMED);
     let pid = getpid().as_raw_pid();
     if OWNER.load(Relaxed) != pid {
         doomed.clear();

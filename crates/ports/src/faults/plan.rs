@@ -2,10 +2,11 @@
 
 use super::calls;
 use super::odds::{Draw, Odds};
+use os::lock::lock;
 use protocol::faults::{Fault, Spec};
+use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, PoisonError};
 
 #[derive(Default)]
 struct Plan {
@@ -60,7 +61,7 @@ impl Faults {
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut Plan) -> T) -> T {
-        let mut plan = self.plan.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut plan = lock(&self.plan);
         let result = change(&mut plan);
         self.is_active.store(plan.odds != Odds::default() || !plan.waiting.is_empty(), Relaxed);
         result

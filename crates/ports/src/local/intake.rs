@@ -9,7 +9,7 @@ use crate::accounts::{Accounts, SHARE_OF_THE_LOCK};
 use device::{Delivery, Look, Sink};
 use protocol::DeviceDescription;
 use shm::ring::Frame;
-use transport::{Arrival, Origin, Payload, SourceTag, Span};
+use transport::{Arrival, Payload, SourceTag, Span};
 use wire::packet::Header;
 use wire::packet::opcode::{RC_ACKNOWLEDGE, RC_SEND_ONLY, RC_WRITE_ONLY};
 use wire::{Counter, Mtu, Qpn};
@@ -125,15 +125,8 @@ impl<S: Sink> Intake<'_, S> {
             self.accounts.count(Counter::Malformed);
             return Delivery::Taken;
         };
-        let ((source, mtu), payload) = (frames::connection(frame), Payload::Carried(frame.body));
-        self.sink.deliver(&Arrival {
-            header,
-            payload,
-            mtu,
-            source,
-            origin: Origin::default(),
-            grh: None,
-        })
+        let payload = Payload::Carried(frame.body);
+        self.sink.deliver(&Arrival::connected(header, payload, frames::connection(frame)))
     }
 
     #[inline(never)]
@@ -174,19 +167,12 @@ impl<S: Sink> Intake<'_, S> {
         link: &mut Link,
         header: &Header,
         loan: Loan,
-        (source, mtu): (SourceTag, Option<Mtu>),
+        way: (SourceTag, Option<Mtu>),
     ) -> Delivery {
         let borrowing = Borrowing::new(link, self.accounts, loan);
         let payload =
             Payload::Lent(Span { address: loan.address, length: loan.length }, &borrowing);
-        self.sink.deliver(&Arrival {
-            header,
-            payload,
-            mtu,
-            source,
-            origin: Origin::default(),
-            grh: None,
-        })
+        self.sink.deliver(&Arrival::connected(header, payload, way))
     }
 }
 

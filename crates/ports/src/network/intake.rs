@@ -128,9 +128,7 @@ fn deliver(
     length: usize,
     sink: &mut impl Sink,
 ) -> Result<Delivery, Counter> {
-    let payload = Payload::Carried(payload);
-    let arrival =
-        Arrival { header, payload, mtu: None, source, origin: Origin::default(), grh: None };
+    let arrival = Arrival::connected(header, Payload::Carried(payload), (source, None));
     if header.service != Service::Ud {
         return Ok(sink.deliver(&arrival));
     }

@@ -2,12 +2,13 @@
 
 use super::call::{clear_up, or_null};
 use super::events::EventQueue;
-use super::process::{Process, Session, lock};
+use super::process::{Process, Session};
 use super::{buffers, completions, dma_handles, domains, queries, queue_pairs, regions};
 use super::{requests, shared_queues, windows};
 use abi::*;
 use device::{Error, Result};
 use libc::{c_char, c_int};
+use os::lock::lock;
 use protocol::device::NAME;
 use rustix::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::cell::UnsafeCell;

@@ -3,9 +3,10 @@
 use super::call::{clear_up, invalid};
 use super::events::Source;
 use super::interruption::is_interrupting;
-use super::process::{Session, generation, lock};
+use super::process::{Session, generation};
 use device::{Error, Result, require};
 use libc::c_int;
+use os::lock::lock;
 use runtime::Adapter;
 use rustix::io::Errno;
 use std::cell::{Cell, UnsafeCell};

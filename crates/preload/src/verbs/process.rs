@@ -7,6 +7,7 @@ use super::events::{self, EventQueue};
 use super::interruption::is_interrupting;
 use super::object::Leftover;
 use device::Result;
+use os::lock::lock;
 use runtime::{Adapter, ProgramMemory};
 use slab::Slab;
 use std::cell::Cell;
@@ -15,7 +16,7 @@ use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use wire::LinkKind;
 
 static CURRENT: AtomicPtr<Process> = AtomicPtr::new(null_mut());
@@ -45,11 +46,6 @@ pub struct Session {
 #[inline(always)]
 pub fn generation() -> u32 {
     GENERATION.load(Relaxed)
-}
-
-/// A panic fails the whole device, so a mutex need not remember it.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Process {

@@ -304,14 +304,7 @@ impl World {
             true => Payload::Lent(Span { address: BASE, length: payload.len() as u32 }, &lender),
             false => Payload::Carried(payload),
         };
-        let arrival = Arrival {
-            header: &header,
-            payload,
-            mtu,
-            source: SOURCE,
-            origin: Origin::default(),
-            grh: None,
-        };
+        let arrival = Arrival::connected(&header, payload, (SOURCE, mtu));
         let end = &mut self.ends[side];
         end.qp.receive(&arrival, &mut end.machine);
         end.settle_window(self.now);
