@@ -11,20 +11,47 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import IO
+from typing import IO, TypeVar
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 MICROSECONDS, MILLIONS_PER_SECOND, GIGABYTES_PER_SECOND = "µs", "M/s", "GB/s"
 NANOSECONDS, MEBIBYTES = "ns", "MiB"
 SMALLER_IS_BETTER = {NANOSECONDS, MICROSECONDS, "ms", "s", MEBIBYTES, "% of a core"}
 TIMEOUT = 120
+# A cache line takes longer than this, in nanoseconds, between cores that share no cache.
+FAR = 120
 
 # Makes one run and returns its figure.
 Measurement = Callable[[], float]
 
 
+Figures = TypeVar("Figures")
+
+
 class RunError(Exception):
     """A program under measurement failed."""
+
+
+def placement() -> str:
+    """How the two CPUs lie to each other. A host may move a guest's at any time."""
+    if len(os.sched_getaffinity(0)) < 2:
+        return "same"
+    return "far" if float(output(compiled("distance.c", "-pthread"))) > FAR else "near"
+
+
+def by_placement(one_round: Callable[[int], Figures], repeats: int) -> dict[str, list[Figures]]:
+    """Run rounds, and sort them by placement.
+
+    One in which the cores have moved is made up for, and counts only if no other does.
+    """
+    steady: dict[str, list[Figures]] = {}
+    moved = []
+    for number in range(2 * repeats):
+        before, figures = placement(), one_round(number)
+        (steady.setdefault(before, []) if placement() == before else moved).append(figures)
+        if sum(map(len, steady.values())) == repeats:
+            break
+    return dict(sorted(steady.items(), reverse=True)) or {"moving": moved}
 
 
 @dataclass
@@ -81,21 +108,26 @@ class Row:
         return table_line([*cells, *self.judge(ratio, "x")])
 
     def report_against(self, repeats: int, other: Path) -> str:
-        """Each build's median figure, and the median of the rounds' ratios."""
+        """For each placement: each build's median figure, and the median of the rounds' ratios."""
         builds = [os.environ["SOFTHCA"], str(other.resolve())]
-        figures: list[list[float]] = [[], []]
-        try:
-            for number in range(repeats):
-                # Going first may help or harm, so the two take turns.
-                for side in number % 2, 1 - number % 2:
-                    os.environ["SOFTHCA"] = builds[side]
-                    figures[side].append(self.ours())
-        finally:
+
+        def one_round(number: int) -> list[float]:
+            figures = [0.0, 0.0]
+            # Going first may help or harm, so the two take turns.
+            for side in number % 2, 1 - number % 2:
+                os.environ["SOFTHCA"] = builds[side]
+                figures[side] = self.ours()
             os.environ["SOFTHCA"] = builds[0]
-        cells = [self.work, *(f"{median(side):.4g} {self.unit}" for side in figures)]
-        ratios = [ours / theirs for ours, theirs in zip(*figures, strict=True) if theirs]
-        better = "lower" if self.unit in SMALLER_IS_BETTER else "higher"
-        return table_line([*cells, f"{median(ratios):.2f}x" if ratios else "", better])
+            return figures
+
+        def line(cores: str, rounds: list[list[float]]) -> str:
+            sides = (f"{median(side):.4g} {self.unit}" for side in zip(*rounds, strict=True))
+            ratios = [ours / theirs for ours, theirs in rounds if theirs]
+            ratio = f"{median(ratios):.2f}x" if ratios else ""
+            better = "lower" if self.unit in SMALLER_IS_BETTER else "higher"
+            return table_line([self.work, f"{cores} ({len(rounds)})", *sides, ratio, better])
+
+        return "\n".join(line(*found) for found in by_placement(one_round, repeats).items())
 
 
 def table_line(cells: list[str]) -> str:

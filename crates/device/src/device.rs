@@ -4,25 +4,29 @@
 
 use crate::common::{Apart, Common};
 use crate::error::Result;
-use crate::host::{Host, Memory, Tables};
+use crate::host::{Host, Tables};
 use crate::port::Revocation;
 use crate::registry::{Registry, Tie};
 use crate::resources::{Chore, Queue};
-use crate::shard::{INJECTED, Leftovers, Shard};
+use crate::service::INJECTED;
+use crate::shard::{Leftovers, Shard};
 use crate::shards::{Shards, UNTIED};
 use os::lock::{Guard, lock};
 use protocol::faults::Fault;
 use protocol::{DeviceDescription, Lane};
+use shm::FabricPage;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread::panicking;
 use transport::Cq;
 
 pub struct Device<H: Host> {
     pub(crate) common: Arc<Common<H>>,
     shards: Shards<Shard<H>>,
     open_lanes: AtomicU8,
+    fabric: &'static FabricPage,
     /// The epoch of the fabric that the shards have followed.
     epoch: AtomicU64,
     following: Mutex<()>,
@@ -43,6 +47,7 @@ impl<H: Host> Device<H> {
             shards: Shards::new(|lane| Shard::new(common.clone(), lane)),
             common,
             open_lanes: AtomicU8::new(0),
+            fabric: tables.fabric,
             epoch: epoch.into(),
             following: Mutex::new(()),
             registry: Apart(Mutex::default()),
@@ -104,7 +109,7 @@ impl<H: Host> Device<H> {
     fn lock_as_it_is(&self, lane: impl Fn() -> Lane) -> Result<Locked<'_, H>> {
         let mut shard = self.shards.lock(lane);
         self.common.check_intact()?;
-        shard.queues.resources.memory.begin_batch();
+        shard.enter();
         Ok(Locked { shard: Some(shard), device: self })
     }
 
@@ -129,13 +134,15 @@ impl<H: Host> Device<H> {
 
     /// Brings objects into one shard, and returns a lane of it. On failure nothing changes.
     pub(crate) fn tie(&self, registry: &mut Registry, ties: &[Tie]) -> Result<Lane> {
-        let homes = ties.iter().map(|&tie| Ok(registry.tied(tie)?.home.clone()));
-        let homes = homes.collect::<Result<Vec<_>>>()?;
-        let lane = match homes.iter().map(|home| home.get()).find(|&lane| lane != UNTIED) {
-            Some(lane) => lane,
-            None => self.choose_lane(registry)?,
-        };
-        for (tie, home) in ties.iter().zip(homes) {
+        let mut lane = UNTIED;
+        for &tie in ties {
+            lane = lane.min(registry.tied(tie)?.home.get());
+        }
+        if lane == UNTIED {
+            lane = self.choose_lane(registry)?;
+        }
+        for tie in ties {
+            let home = &registry.tied(*tie)?.home;
             if home.get() != UNTIED {
                 self.shards.merge(lane, home.get(), Shard::absorb);
                 continue;
@@ -167,6 +174,8 @@ impl<H: Host> Device<H> {
             return Ok(lane);
         }
         let lane = Lane(self.lanes().len() as u8);
+        // A change of the fabric must find the lane open, or be there before it.
+        let _alone = lock(&self.following);
         let port = self.host().open_port(lane)?;
         self.shards.lock(|| lane).add_port(lane, port);
         registry.loads.push(0);
@@ -179,13 +188,13 @@ impl<H: Host> Device<H> {
     /// Catches up with changes to ports and routes. The fabric is asked under no shard's lock.
     #[inline(always)]
     pub fn follow_fabric(&self) -> Result {
-        if self.host().epoch() == self.epoch.load(Acquire) { Ok(()) } else { self.follow_change() }
+        if self.fabric.epoch() == self.epoch.load(Acquire) { Ok(()) } else { self.follow_change() }
     }
 
     #[cold]
     fn follow_change(&self) -> Result {
         let alone = lock(&self.following);
-        let epoch = self.host().epoch();
+        let epoch = self.fabric.epoch();
         if epoch == self.epoch.load(Relaxed) {
             return Ok(());
         }
@@ -197,6 +206,7 @@ impl<H: Host> Device<H> {
         for lane in self.lanes() {
             let mut shard = self.shards.lock(|| lane);
             self.common.check_intact()?;
+            shard.enter();
             shard.unattended(|shard| shard.follow_fabric(concerns_qps));
             leftovers.extend(shard.leave());
         }
@@ -267,7 +277,7 @@ impl<H: Host> Device<H> {
     /// It takes the guard by value, so that no caller need keep one in memory.
     #[inline(never)]
     fn let_go(&self, mut shard: Guard<'_, Shard<H>>) {
-        if std::thread::panicking() {
+        if panicking() {
             return self.note_panic();
         }
         if let Some(leftovers) = shard.leave() {
@@ -323,7 +333,8 @@ impl<H: Host> DerefMut for Locked<'_, H> {
 impl<H: Host> Drop for Locked<'_, H> {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Some(shard) = self.shard.take() {
+        let has_loose_ends = |shard: &Guard<'_, Shard<H>>| shard.has_loose_ends() || panicking();
+        if let Some(shard) = self.shard.take().filter(has_loose_ends) {
             self.device.let_go(shard);
         }
     }

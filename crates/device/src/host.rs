@@ -5,15 +5,16 @@ use crate::events::Event;
 use crate::key_table::Found;
 use crate::port::Port;
 use protocol::{DeviceDescription, Lane, QpBlock, Subscription};
-use shm::{KeyHeader, Record};
+use shm::{FabricPage, KeyHeader, Record};
 use std::ops::Range;
 use std::time::Duration;
 use transport::{AtomicOperation, Span};
 use wire::{Address, Counter};
 
-/// Where a device publishes its queue pairs and keys. All starts as zeros.
+/// Where a device reads the fabric's epoch, and publishes its queue pairs and keys.
 #[derive(Clone, Copy)]
 pub struct Tables {
+    pub fabric: &'static FabricPage,
     pub qps: &'static [Record],
     pub keys: &'static [Record],
     pub key_header: &'static KeyHeader,
@@ -26,8 +27,6 @@ pub trait Host: Send + Sync + Sized + 'static {
     type Memory: Memory;
 
     fn now(&self) -> Duration;
-    /// Changes whenever the ports or the routes may have.
-    fn epoch(&self) -> u64;
     /// Has someone call [`Shard::tick`](crate::Shard::tick) for this lane soon.
     fn request_tick(&self, lane: Lane);
     /// Only the holder of the lane's lock counts for it.

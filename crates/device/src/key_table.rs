@@ -14,6 +14,11 @@ struct Scatter([u32; 3]);
 
 impl Scatter {
     #[inline(always)]
+    fn new([offset, first, second]: [u32; 3]) -> Self {
+        Self([offset, first | 1, second | 1])
+    }
+
+    #[inline(always)]
     fn index(self, key: Key) -> u32 {
         let [offset, first, second] = self.0;
         fold(fold(key.0 >> 8 ^ offset, first), second)
@@ -27,13 +32,12 @@ impl Scatter {
 
 #[inline(always)]
 fn fold(name: u32, factor: u32) -> u32 {
-    let product = name.wrapping_mul(factor | 1) & NAME_MASK;
+    let product = name.wrapping_mul(factor) & NAME_MASK;
     product ^ product >> 12
 }
 
 fn unfold(folded: u32, factor: u32) -> u32 {
     // Newton's method doubles the right bits of an odd number's inverse with each step.
-    let factor = factor | 1;
     let inverse = (0..3).fold(factor, |inverse: u32, _| {
         inverse.wrapping_mul(2u32.wrapping_sub(factor.wrapping_mul(inverse)))
     });
@@ -77,7 +81,10 @@ impl<'a> KeyTable<'a> {
     /// The header's secret is set before its owner can have a queue pair.
     #[inline(always)]
     pub fn new(header: &KeyHeader, records: &'a [Record]) -> Self {
-        Self { scatter: Scatter(header.secret.each_ref().map(|word| word.load(Relaxed))), records }
+        Self {
+            scatter: Scatter::new(header.secret.each_ref().map(|word| word.load(Relaxed))),
+            records,
+        }
     }
 
     #[inline(always)]
@@ -118,6 +125,32 @@ impl<'a> KeyTable<'a> {
     }
 }
 
+/// What a shard has lately found in its device's table.
+pub(crate) struct RecentKeys {
+    table: KeyTable<'static>,
+    found: [Option<Found<'static>>; 16],
+}
+
+impl RecentKeys {
+    pub fn new(table: KeyTable<'static>) -> Self {
+        Self { table, found: [None; _] }
+    }
+
+    #[inline(always)]
+    pub fn region(&mut self, key: Key) -> Option<Region> {
+        let recent = &mut self.found[(key.0 >> 8) as usize % 16];
+        if !recent.as_ref().is_some_and(|found| found.stamp as u32 == key.0 && found.is_current()) {
+            refresh(recent, &self.table, key);
+        }
+        recent.as_ref().map(|found| found.region)
+    }
+}
+
+#[inline(never)]
+fn refresh<'a>(recent: &mut Option<Found<'a>>, table: &KeyTable<'a>, key: Key) {
+    *recent = table.find(key);
+}
+
 fn words(region: &Region, shared: bool) -> [u64; Record::WORDS] {
     let kind = match region.kind {
         RegionKind::Memory => 0,
@@ -139,7 +172,7 @@ mod tests {
     fn a_key_leads_back_to_its_place() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..10_000 {
-            let scatter = Scatter([(); 3].map(|()| random.u32(..)));
+            let scatter = Scatter::new([(); 3].map(|()| random.u32(..)));
             let (index, tag) = (random.u32(..transport::limits::KEYS), random.u8(..));
             let key = scatter.key(index, tag);
             assert_eq!((scatter.index(key), key.0 as u8), (index, tag));

@@ -42,10 +42,30 @@ pub struct PeerAddress {
 pub enum Sent {
     /// It waits for nothing but its peer, or its place in the port's line.
     WhatItCould,
-    /// It has had its share of the lock, and can go on at once.
+    /// The allowance is spent, and it can go on at once.
     Part,
     /// Its receiver has asked for a pause.
     Paused,
+}
+
+/// How many more bytes may be sent before the shard's lock is let go.
+#[derive(Debug)]
+pub struct Allowance(u32);
+
+impl Allowance {
+    /// One hold of a lock begins no copy after this many bytes, and no copy is longer.
+    pub const BYTES: u32 = 8 << 20;
+    pub(crate) const FULL: Self = Self(Self::BYTES);
+
+    #[inline(always)]
+    pub fn is_spent(&self) -> bool {
+        self.0 == 0
+    }
+
+    #[inline(always)]
+    pub fn spend(&mut self, bytes: u32) {
+        self.0 = self.0.saturating_sub(bytes);
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,13 +109,13 @@ pub trait Port: Send {
     /// Routes may have changed. If a connection's has, it is about to be connected again.
     fn forget_routes(&mut self) {}
 
-    /// Sends what a queue pair has due. `has_turn` says that it has come to the front of the line.
+    /// Sends what a queue pair has due. The flag says that it has come to the front of the line.
     fn transmit(
         &mut self,
         connection: &mut Self::Connection,
         qp: &mut QueuePair,
         resources: &mut impl transport::Device,
-        has_turn: bool,
+        turn: (&mut Allowance, bool),
     ) -> Sent;
 
     /// Delivers a bounded batch of packets. Returns whether it did any work.
@@ -111,8 +131,15 @@ pub trait Port: Send {
 
     fn end_turn(&mut self) {}
 
-    /// The shard's lock is about to be let go. Returns whether the port needs a tick.
-    fn leave(&mut self) -> bool {
+    /// Whether `transmit` may keep packets back until `end_turn` or `leave`. This never changes.
+    fn gathers_packets(&self) -> bool {
+        false
+    }
+
+    /// The shard's lock is about to be let go. Only a port that gathers packets is sure to be told.
+    fn leave(&mut self) {}
+
+    fn needs_tick(&self) -> bool {
         false
     }
 

@@ -39,10 +39,13 @@ impl<C> Qp<C> {
     /// Takes a packet, keeping in step with a peer that also executes requests by itself.
     #[inline(always)]
     pub fn receive(&mut self, arrival: &Arrival<'_>, resources: &mut impl transport::Device) {
-        self.published.follow_cursor(&mut self.core);
+        let is_request = !arrival.header.operation.is_response();
+        if is_request {
+            self.published.follow_cursor(&mut self.core);
+        }
         let expected = self.core.expected_psn();
         self.core.receive(arrival, resources);
-        if self.core.expected_psn() != expected {
+        if is_request && self.core.expected_psn() != expected {
             self.published.set_expected(self.core.expected_psn());
         }
     }
@@ -102,11 +105,13 @@ pub struct QpTable<C> {
     qps: Sparse<Qp<C>>,
     /// For each block of numbers: how many the device took before it, or far too many.
     ordinals: Vec<u8>,
+    /// Where the device's first block starts. Most programs need no other.
+    first: u32,
 }
 
 impl<C> Default for QpTable<C> {
     fn default() -> Self {
-        Self { qps: Sparse::default(), ordinals: Vec::new() }
+        Self { qps: Sparse::default(), ordinals: Vec::new(), first: 1 << 24 }
     }
 }
 
@@ -115,6 +120,9 @@ impl<C> QpTable<C> {
         self.ordinals.resize(QpBlock::COUNT, u8::MAX);
         self.ordinals[usize::from(QpBlock::of(qp.core.number()).0)] =
             (qp.index / QpBlock::SIZE) as u8;
+        if qp.index < QpBlock::SIZE {
+            self.first = qp.core.number().get() - qp.index;
+        }
         self.qps.insert(qp.index, qp);
     }
 
@@ -148,6 +156,10 @@ impl<C> QpTable<C> {
 
     #[inline(always)]
     fn index(&self, qpn: Qpn) -> Option<u32> {
+        let offset = qpn.get().wrapping_sub(self.first);
+        if offset < QpBlock::SIZE {
+            return Some(offset);
+        }
         let ordinal = *self.ordinals.get(usize::from(QpBlock::of(qpn).0))?;
         Some(QpBlock::index(qpn, ordinal.into()))
     }

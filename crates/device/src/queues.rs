@@ -3,7 +3,7 @@
 use crate::agenda::Agenda;
 use crate::held::may_be_held;
 use crate::host::Host;
-use crate::port::{Delivery, Port, Sink};
+use crate::port::{Allowance, Delivery, Port, Sink};
 use crate::qp::QpTable;
 use crate::resources::{Chore, News, Resources};
 use protocol::faults::Fault;
@@ -23,12 +23,13 @@ pub struct Queues<H: Host> {
     pub receiving_port: usize,
     /// A packet has been put off until the batch is answered.
     pub has_put_off: bool,
+    pub allowance: Allowance,
 }
 
 impl<H: Host> Queues<H> {
     #[inline(always)]
     fn deliver_to(&mut self, qpn: Qpn, arrival: &Arrival<'_>) -> Delivery {
-        let Some(qp) = self.qps.get(qpn) else {
+        let Some(qp) = self.qps.get(qpn).filter(|qp| qp.port == self.receiving_port) else {
             self.resources.count(Counter::UnknownQp);
             return Delivery::Taken;
         };
@@ -66,7 +67,7 @@ impl<H: Host> Sink for Queues<H> {
     }
 
     fn receiver_is_ready(&mut self, qpn: Qpn) {
-        if let Some(qp) = self.qps.get(qpn) {
+        if let Some(qp) = self.qps.get(qpn).filter(|qp| qp.port == self.receiving_port) {
             qp.core.receiver_is_ready();
             self.agenda.touch(qpn, &mut qp.listing);
         }

@@ -4,6 +4,7 @@ use crate::error::{Error, Result};
 use crate::pool::Pool;
 use crate::require;
 use crate::shards::Home;
+use arrayvec::ArrayVec;
 use protocol::{Lane, QpBlock};
 use rustix::io::Errno;
 use slab::Slab;
@@ -56,14 +57,16 @@ pub enum Tie {
 
 impl Tie {
     /// The objects that a queue pair ties together.
-    pub fn of_qp(config: &QpConfig) -> Vec<Self> {
-        let mut ties = vec![Self::Cq(config.send_cq), Self::Cq(config.recv_cq)];
-        ties.dedup();
-        match config.receives {
-            Receives::Domain(xrcd) => return vec![Self::Xrcd(xrcd)],
+    pub fn of_qp(config: &QpConfig) -> ArrayVec<Self, 3> {
+        let QpConfig { send_cq, recv_cq, receives, .. } = *config;
+        let mut ties = ArrayVec::new();
+        match receives {
+            Receives::Domain(xrcd) => return [Self::Xrcd(xrcd)].into_iter().collect(),
             Receives::Shared(srq, _) => ties.push(Self::Srq(srq)),
             Receives::Own | Receives::None => {}
         }
+        ties.push(Self::Cq(send_cq));
+        ties.extend((recv_cq != send_cq).then_some(Self::Cq(recv_cq)));
         ties
     }
 }

@@ -5,11 +5,11 @@ use crate::completion_queue::{Armed, CompletionQueue, Pushed};
 use crate::error::{Error, Result};
 use crate::events::{Cookie, Event};
 use crate::host::{Host, Memory};
-use crate::key_table::KeyTable;
+use crate::key_table::RecentKeys;
 use crate::keys::Usage;
 use crate::sparse::Sparse;
-use protocol::Lane;
 use protocol::faults::Fault;
+use protocol::{DeviceDescription, Lane};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -61,7 +61,9 @@ pub struct Resources<H: Host> {
     pub common: Arc<Common<H>>,
     /// The lane that the shard began with.
     pub lane: Lane,
-    keys: KeyTable<'static>,
+    /// As of the last change that the shard has followed.
+    pub description: Arc<DeviceDescription>,
+    keys: RecentKeys,
     pub memory: H::Memory,
     pub cqs: Sparse<CompletionQueue>,
     pub armed_cqs: u32,
@@ -77,7 +79,8 @@ impl<H: Host> Resources<H> {
     pub fn new(common: Arc<Common<H>>, lane: Lane) -> Self {
         Self {
             lane,
-            keys: common.key_table,
+            description: common.description(),
+            keys: RecentKeys::new(common.key_table),
             memory: common.host.memory(),
             common,
             cqs: Sparse::default(),
@@ -151,8 +154,11 @@ impl<H: Host> Resources<H> {
 
     #[inline(never)]
     fn note_long_transfer(&mut self, key: Key, span: Span) {
-        let requests =
-            self.keys.find(key).map_or(0, |found| self.memory.note_traffic(&found, span));
+        let requests = self
+            .common
+            .key_table
+            .find(key)
+            .map_or(0, |found| self.memory.note_traffic(&found, span));
         (0..requests).for_each(|_| self.common.host.count(self.lane, Counter::HugePageRequest));
     }
 
@@ -174,8 +180,8 @@ impl<H: Host> Resources<H> {
 
 impl<H: Host> transport::Device for Resources<H> {
     #[inline(always)]
-    fn region(&self, key: Key) -> Option<Region> {
-        self.keys.find(key).map(|found| found.region)
+    fn region(&mut self, key: Key) -> Option<Region> {
+        self.keys.region(key)
     }
 
     #[inline]
@@ -239,7 +245,7 @@ impl<H: Host> transport::Device for Resources<H> {
             .map(|(_, binding)| *binding)
     }
 
-    #[inline]
+    #[inline(always)]
     fn lend_shared_receive(&mut self, srq: Srq, borrower: &mut ReceiveQueue) -> bool {
         let queue = self.srqs.get_mut(srq.0).expect("an SRQ is in the shard of its users");
         let lent = queue.receives.lend(borrower);

@@ -3,28 +3,22 @@
 mod lifecycle;
 
 use crate::agenda::Agenda;
-use crate::causes;
 use crate::common::Common;
 use crate::error::Result;
 use crate::events::Event;
 use crate::host::{Host, Memory};
-use crate::port::{Look, Port, Sent};
+use crate::port::{Allowance, Look, Port, Sent};
 use crate::qp::QpTable;
 use crate::queues::Queues;
 use crate::resources::{Chore, News, Resources};
-use crate::summary::Notes;
 use protocol::Lane;
-use shm::Withdrawn;
 use std::collections::BTreeMap;
 use std::mem::{replace, take};
 use std::sync::Arc;
 use std::time::Duration;
-use transport::{Completion, Cq, QpKind, QpState, Slot, Status};
+use transport::{Completion, Cq, QpKind, Slot};
 use wire::Qpn;
 
-pub(crate) const INJECTED: &str = "a fault was injected";
-/// A turn at a port takes in at most this many batches, if each is cut short.
-const BATCHES_IN_A_TURN: u32 = 64;
 /// This many turns empty a ring, so a peer that keeps sending cannot hold a verb up.
 const TURNS_TO_CATCH_UP: u32 = 8;
 
@@ -37,11 +31,12 @@ pub(crate) struct Leftovers<H: Host> {
 pub struct Shard<H: Host> {
     pub(crate) queues: Queues<H>,
     ports: Vec<(Lane, H::Port)>,
+    gathers_packets: bool,
     leftovers: Option<Box<Leftovers<H>>>,
     /// Someone will tick soon without being asked.
     is_ticking: bool,
-    /// There has been a use for a tick since the last one.
-    wants_tick: bool,
+    /// A tick has had something to do since anyone asked.
+    has_used_tick: bool,
 }
 
 impl<H: Host> Shard<H> {
@@ -53,8 +48,16 @@ impl<H: Host> Shard<H> {
             groups: BTreeMap::new(),
             receiving_port: 0,
             has_put_off: false,
+            allowance: Allowance::FULL,
         };
-        Self { queues, ports: Vec::new(), leftovers: None, is_ticking: false, wants_tick: false }
+        Self {
+            queues,
+            ports: Vec::new(),
+            gathers_packets: false,
+            leftovers: None,
+            is_ticking: false,
+            has_used_tick: false,
+        }
     }
 
     /// The lane that stands for all of its own, or [`Lane::COUNT`] for the shard that has none.
@@ -73,8 +76,9 @@ impl<H: Host> Shard<H> {
     pub fn progress(&mut self, look: Look) -> bool {
         self.queues.resources.memory.begin_batch();
         let mut worked = false;
-        for port in 0..self.ports.len() {
-            worked |= self.take_turn(port, look);
+        for (number, (_, port)) in self.ports.iter_mut().enumerate() {
+            self.queues.receiving_port = number;
+            worked |= self.queues.take_turn(port, look);
         }
         worked | (self.queues.agenda.has_unfinished() && self.resume_unfinished())
     }
@@ -98,6 +102,7 @@ impl<H: Host> Shard<H> {
     pub fn tick(&mut self, now: Duration) -> usize {
         // An answer that has come must not be taken for silence.
         self.progress(Look::Thorough);
+        self.has_used_tick |= self.needs_tick();
         let due = self.queues.agenda.take_due(now);
         due.iter().for_each(|&qpn| self.tick_qp(qpn, now));
         self.ports().for_each(|(_, port)| port.tick(now));
@@ -111,7 +116,7 @@ impl<H: Host> Shard<H> {
 
     /// Whether there has been a use for a tick since this was last asked.
     pub fn take_wish_for_tick(&mut self) -> bool {
-        take(&mut self.wants_tick)
+        take(&mut self.has_used_tick) || self.needs_tick()
     }
 
     /// While it is not, the first use for a tick calls [`Host::request_tick`].
@@ -161,36 +166,14 @@ impl<H: Host> Shard<H> {
         self.queues.resources.arm(cq, solicited_only)
     }
 
-    #[inline(always)]
-    fn take_turn(&mut self, port: usize, look: Look) -> bool {
-        self.queues.receiving_port = port;
-        let mut batches = 0;
-        while self.ports[port].1.receive(look, &mut self.queues) {
-            while let Some(qpn) = self.queues.agenda.next_touched() {
-                self.serve(qpn);
-            }
-            self.ports[port].1.finish_batch();
-            batches += 1;
-            if !take(&mut self.queues.has_put_off) || batches == BATCHES_IN_A_TURN {
-                break;
-            }
-        }
-        let mut worked = batches > 0;
-        while let Some(qpn) = self.ports[port].1.next_in_line() {
-            self.serve_in_turn(qpn, true);
-            worked = true;
-        }
-        self.ports[port].1.end_turn();
-        worked
-    }
-
     #[inline(never)]
     fn resume_unfinished(&mut self) -> bool {
         let mut worked = false;
         for qpn in self.queues.agenda.take_unfinished() {
             if let Some(qp) = self.queues.qps.get(qpn) {
                 qp.listing.note_resumed();
-                worked |= self.serve_in_turn(qpn, false) != Sent::Paused;
+                let qp_port = qp.port;
+                worked |= self.queues.serve(&mut self.ports[qp_port].1, qpn, false) != Sent::Paused;
             }
         }
         worked
@@ -199,93 +182,12 @@ impl<H: Host> Shard<H> {
     /// Sends what a queue pair has due, and follows up on whatever has happened to it.
     #[inline(always)]
     pub(crate) fn serve(&mut self, qpn: Qpn) {
-        self.serve_in_turn(qpn, false);
-    }
-
-    fn serve_in_turn(&mut self, qpn: Qpn, has_turn: bool) -> Sent {
-        let has_doomed = self.queues.resources.common.doomed.has_any();
-        let Some(mut qp) = self.queues.qps.get(qpn) else { return Sent::WhatItCould };
-        qp.listing.note_served();
-        if has_doomed || qp.held.is_some() || qp.core.has_news() {
-            // A peer that gets a NAK must find the reason published.
-            self.prepare(qpn);
-            let Some(prepared) = self.queues.qps.get(qpn) else { return Sent::WhatItCould };
-            qp = prepared;
-        }
-        let (port, agenda) = (&mut self.ports[qp.port].1, &mut self.queues.agenda);
-        let sent =
-            port.transmit(&mut qp.connection, &mut qp.core, &mut self.queues.resources, has_turn);
-        if sent != Sent::WhatItCould {
-            agenda.resume_later(qpn, &mut qp.listing);
-        }
-        if qp.core.needs_tick() {
-            agenda.date_later(qpn, &mut qp.listing);
-        }
-        let owes_as_shown = qp.core.owes_replies() == qp.published.notes().owes_replies;
-        if !owes_as_shown || qp.core.has_news() || qp.published.is_outdated(&qp.core) {
-            self.follow_up(qpn);
-        }
-        sent
-    }
-
-    #[inline(never)]
-    fn prepare(&mut self, qpn: Qpn) {
-        let Queues { qps, resources, agenda, .. } = &mut self.queues;
-        let Some(qp) = qps.get(qpn) else { return };
-        if !qp.release_held(resources) {
-            agenda.resume_later(qpn, &mut qp.listing);
-        }
-        if qp.held.as_ref().is_some_and(|held| !held.is_empty()) {
-            agenda.date_later(qpn, &mut qp.listing);
-        }
-        let is_sending = qp.core.outstanding_sends() > 0 && qp.core.state() != QpState::Error;
-        let doomed = &resources.common.doomed;
-        if let Some(status) = (is_sending && doomed.has_any()).then(|| doomed.take(qpn)).flatten() {
-            qp.core.fail(Some(status), INJECTED.to_owned(), resources);
-        }
-        self.follow_up(qpn);
-    }
-
-    #[cold]
-    fn follow_up(&mut self, qpn: Qpn) {
-        let Queues { qps, resources, .. } = &mut self.queues;
-        let Some(qp) = qps.get(qpn) else { return };
-        let port = &mut self.ports[qp.port].1;
-        let starvation = qp.core.take_starvation().or(qp.held.as_ref().map(|_| qp.shared_queue()));
-        if let Some(shared) = starvation
-            && !replace(&mut qp.is_starving, true)
-            && let Some(queue) = shared.and_then(|srq| resources.srqs.get_mut(srq.0))
-        {
-            queue.starving.push_back(qpn);
-        }
-
-        let (failure, shown) = (qp.core.take_failure(), qp.published.notes());
-        let has_short_receive = failure.as_ref().is_some_and(|failure| {
-            failure.request.is_none() && failure.status == Some(Status::LocalLength)
-        });
-        let notes = Notes {
-            owes_replies: qp.core.owes_replies(),
-            pauses: qp.held.as_ref().is_some_and(|held| !held.is_empty()),
-            had_short_receive: has_short_receive
-                || shown.had_short_receive && qp.core.state() == QpState::Error,
-            ..shown
+        let number = match self.ports.len() {
+            1 => Some(0),
+            _ => self.queues.qps.get(qpn).map(|qp| qp.port),
         };
-        if notes != shown {
-            qp.published.set_notes(notes);
-        }
-        if notes.pauses != shown.pauses {
-            port.note_pause(notes.pauses);
-        }
-        if qp.published.is_outdated(&qp.core) {
-            qp.published.show(&qp.core);
-            if qp.core.state() == QpState::Error {
-                // Its loans end. Nobody need wait, since a borrower checks again after its copy.
-                port.revoke(Withdrawn::Qp(qpn), &mut Vec::new());
-            }
-        }
-        if let Some(failure) = failure {
-            let finding = port.explain(&mut qp.connection, &qp.core, &failure);
-            resources.common.host.report(&causes::describe(qpn, &failure, finding));
+        if let Some((_, port)) = number.and_then(|number| self.ports.get_mut(number)) {
+            self.queues.serve(port, qpn, false);
         }
     }
 
@@ -323,16 +225,35 @@ impl<H: Host> Shard<H> {
         }
     }
 
+    fn needs_tick(&self) -> bool {
+        self.queues.agenda.needs_tick() || self.ports.iter().any(|(_, port)| port.needs_tick())
+    }
+
+    /// The lock has just been taken.
+    #[inline(always)]
+    pub(crate) fn enter(&mut self) {
+        self.queues.resources.memory.begin_batch();
+        self.queues.allowance = Allowance::FULL;
+    }
+
+    /// Whether [`leave`](Self::leave) may have anything to do.
+    #[inline(always)]
+    pub(crate) fn has_loose_ends(&self) -> bool {
+        !self.is_ticking
+            || self.gathers_packets
+            || !self.queues.resources.news.is_empty()
+            || self.leftovers.is_some()
+    }
+
     /// The lock is about to be let go: delivers the events that the work has caused.
     #[inline(always)]
     pub(crate) fn leave(&mut self) -> Option<Box<Leftovers<H>>> {
         if !self.queues.resources.news.is_empty() {
             self.spread_news();
         }
-        let mut wants_tick = self.queues.agenda.needs_tick();
-        self.ports().for_each(|(_, port)| wants_tick |= port.leave());
-        self.wants_tick |= wants_tick;
-        if wants_tick && !replace(&mut self.is_ticking, true) {
+        self.ports().for_each(|(_, port)| port.leave());
+        if !self.is_ticking && self.needs_tick() {
+            self.is_ticking = true;
             self.queues.resources.common.host.request_tick(self.queues.resources.lane);
         }
         self.leftovers.take()

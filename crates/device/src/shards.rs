@@ -37,12 +37,15 @@ struct Padded<S>(BiasedLock<S>);
 pub struct Shards<S> {
     /// For each lane, the lane that its shard began with. It changes under the locks of both shards.
     owners: [AtomicU8; SHARDS],
-    locks: Box<[Padded<S>]>,
+    locks: Box<[Padded<S>; SHARDS]>,
 }
 
 impl<S> Shards<S> {
     pub fn new(make: impl Fn(Lane) -> S) -> Self {
-        let locks = (0..=UNTIED.0).map(|lane| Padded(BiasedLock::new(make(Lane(lane))))).collect();
+        let locks = (0..=UNTIED.0)
+            .map(|lane| Padded(BiasedLock::new(make(Lane(lane)))))
+            .collect::<Box<_>>();
+        let Ok(locks) = locks.try_into() else { unreachable!("there is one for each shard") };
         Self { owners: std::array::from_fn(|lane| AtomicU8::new(lane as u8)), locks }
     }
 

@@ -1,28 +1,19 @@
-//! What a lane counts, and how much more it may copy before it lets go of its lock.
+//! What a lane counts.
 
 use crate::home::Home;
 use protocol::Lane;
 use shm::{Meter, Table};
 use wire::{Counter, Mtu};
 
-/// One hold of a lock begins no copy after this many bytes, and no copy is longer.
-pub const SHARE_OF_THE_LOCK: u32 = 8 << 20;
-
 pub struct Accounts {
     pub home: &'static Home,
     pub lane: Lane,
     meters: Table<Meter>,
-    bytes_left: u32,
 }
 
 impl Accounts {
     pub fn new(home: &'static Home, lane: Lane) -> Self {
-        Self {
-            home,
-            lane,
-            meters: home.arena.meters(home.member, lane),
-            bytes_left: SHARE_OF_THE_LOCK,
-        }
+        Self { home, lane, meters: home.arena.meters(home.member, lane) }
     }
 
     #[inline]
@@ -52,20 +43,5 @@ impl Accounts {
             meter.returned_packets.add(packets.into());
             meter.returned_bytes.add(bytes.into());
         }
-    }
-
-    #[inline(always)]
-    pub fn may_copy(&self) -> bool {
-        self.bytes_left > 0
-    }
-
-    #[inline(always)]
-    pub fn note_copied(&mut self, bytes: u32) {
-        self.bytes_left = self.bytes_left.saturating_sub(bytes);
-    }
-
-    #[inline(always)]
-    pub fn renew_share(&mut self) {
-        self.bytes_left = SHARE_OF_THE_LOCK;
     }
 }

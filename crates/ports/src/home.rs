@@ -7,7 +7,7 @@ use os::capture::Capture;
 use os::memory::ProgramMemory;
 use protocol::{Lane, MemberId, NodeId};
 use rustix::fd::OwnedFd;
-use shm::{Arena, Board, FabricPage, Ledger, Segment};
+use shm::{Arena, Board, Ledger, Segment};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,7 +18,6 @@ pub struct Home {
     pub node: NodeId,
     pub memory: ProgramMemory,
     pub arena: Arena,
-    pub fabric: Segment<FabricPage>,
     pub board: &'static Board,
     pub ledger: Segment<Ledger>,
     pub tables: Tables,

@@ -3,11 +3,12 @@
 
 use crate::accounts::Accounts;
 use crate::capture::record_local;
-use crate::local::frames::{self, Envelope};
+use crate::local::frames::{self, Envelope, LastEnvelope};
 use crate::local::hop::is_paused;
 use crate::local::links::{LinkId, Links};
 use crate::network::Network;
 use crate::routes::{CachedRoute, Routes};
+use device::Allowance;
 use protocol::{Reach, Station};
 use smallvec::SmallVec;
 use std::sync::atomic::Ordering::Relaxed;
@@ -33,6 +34,8 @@ pub struct Outlets<'a> {
     pub links: &'a mut Links,
     pub network: Option<&'a mut Network>,
     pub accounts: &'a mut Accounts,
+    pub allowance: &'a mut Allowance,
+    pub envelope: &'a mut LastEnvelope,
     pub qp: Qpn,
     /// The queue pair has come to the front of a line.
     pub has_turn: bool,
@@ -48,7 +51,7 @@ impl Carrier for PacketCarrier<'_> {
         let Some(path) = packet.datagram.map(|datagram| datagram.path).or(self.path) else {
             return true;
         };
-        if !self.outlets.accounts.may_copy() {
+        if self.outlets.allowance.is_spent() {
             return false;
         }
         self.obstacle = self.outlets.send(packet, &path, self.routes.get(&path)).err();
@@ -94,7 +97,7 @@ impl Outlets<'_> {
                 return Ok(());
             }
         }
-        self.accounts.note_copied(packet.length);
+        self.allowance.spend(packet.length);
         self.accounts.note_sent(route.route.meter, packet.mtu, packet.length);
         Ok(())
     }
@@ -167,7 +170,7 @@ impl Outlets<'_> {
                 Some(_) => frames::send_datagram(
                     &mut self.links[id],
                     packet,
-                    &Envelope::new(route, path, packet),
+                    self.envelope.of(route, path, packet),
                 ),
                 None => frames::send_connected(&mut self.links[id], packet, route.outbound),
             };

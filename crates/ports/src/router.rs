@@ -2,7 +2,7 @@
 
 use crate::accounts::Accounts;
 use crate::home::Home;
-use crate::local::frames;
+use crate::local::frames::{self, LastEnvelope};
 use crate::local::hop::{Hop, HopCarrier, is_paused};
 use crate::local::intake::{self, Intake};
 use crate::local::links::{LinkId, Links};
@@ -11,7 +11,7 @@ use crate::network::{Flow, Network};
 use crate::packets::{Obstacle, Outlets, PacketCarrier};
 use crate::routes::Routes;
 use device::causes::{Finding, is_silence};
-use device::{Ends, Look, PeerAddress, Port, Result, Sent, Sink};
+use device::{Allowance, Ends, Look, PeerAddress, Port, Result, Sent, Sink};
 use protocol::{Lane, MemberId, PortState, Reach};
 use shm::Withdrawn;
 use std::sync::atomic::Ordering::Relaxed;
@@ -39,6 +39,7 @@ enum Way {
 pub struct Router {
     accounts: Accounts,
     routes: Routes,
+    envelope: LastEnvelope,
     links: Links,
     network: Option<Box<Network>>,
 }
@@ -53,6 +54,7 @@ impl Router {
         Ok(Self {
             accounts: Accounts::new(home, lane),
             routes: Routes::new(&home.routes),
+            envelope: LastEnvelope::default(),
             links: Links::new(home, lane)?,
             network,
         })
@@ -79,36 +81,42 @@ impl Router {
         connection: &mut Connection,
         qp: &mut QueuePair,
         resources: &mut impl transport::Device,
-        has_turn: bool,
+        (allowance, has_turn): (&mut Allowance, bool),
     ) -> Sent {
         let path = match &connection.way {
             Way::Local(hop) => Some(hop.ends.path),
             Way::Nowhere(path) => Some(*path),
             Way::Unconnected | Way::Network(_) => None,
         };
-        let Self { accounts, routes, links, network } = self;
-        let outlets =
-            Outlets { links, network: network.as_deref_mut(), accounts, qp: qp.number(), has_turn };
+        let Self { accounts, routes, envelope, links, network } = self;
+        let outlets = Outlets {
+            links,
+            network: network.as_deref_mut(),
+            accounts,
+            allowance,
+            envelope,
+            qp: qp.number(),
+            has_turn,
+        };
         let mut carrier = PacketCarrier { routes, outlets, path, obstacle: None };
         let (finished, obstacle) = (qp.transmit(resources, &mut carrier), carrier.obstacle);
         if let Way::Local(hop) = &mut connection.way
-            && let Some(target) = hop.target(links)
+            && let Some(target) = hop.find_target(links)
         {
             hop.sent_upto = links[target.link].outbox.pushed();
         }
         match obstacle {
             _ if finished => Sent::WhatItCould,
             Some(Obstacle::Paused) => Sent::Paused,
-            Some(Obstacle::NoRoom(link)) => self.wait_for_room(connection, qp.number(), link),
-            None => Sent::Part,
+            Some(Obstacle::NoRoom(link)) if !allowance.is_spent() => {
+                self.wait_for_room(connection, qp.number(), link)
+            }
+            _ => Sent::Part,
         }
     }
 
     #[cold]
     fn wait_for_room(&mut self, connection: &mut Connection, qpn: Qpn, link: LinkId) -> Sent {
-        if !self.accounts.may_copy() {
-            return Sent::Part;
-        }
         if !std::mem::replace(&mut connection.is_in_line, true) {
             self.links.join_line(link, qpn);
         }
@@ -154,6 +162,7 @@ impl Port for Router {
 
     fn forget_routes(&mut self) {
         self.routes.forget();
+        self.envelope = LastEnvelope::default();
     }
 
     #[inline(always)]
@@ -162,7 +171,7 @@ impl Port for Router {
         connection: &mut Connection,
         qp: &mut QueuePair,
         resources: &mut impl transport::Device,
-        has_turn: bool,
+        (allowance, has_turn): (&mut Allowance, bool),
     ) -> Sent {
         connection.is_in_line &= !has_turn;
         let hop = match (&mut connection.way, &mut self.network) {
@@ -172,21 +181,23 @@ impl Port for Router {
             }
             _ if !qp.wants_to_transmit() => return Sent::WhatItCould,
             (Way::Local(hop), _) if !self.accounts.home.is_packetwise() => hop,
-            _ => return self.transmit_packets(connection, qp, resources, has_turn),
+            _ => return self.transmit_packets(connection, qp, resources, (allowance, has_turn)),
         };
-        let Some(target) = hop.target(&mut self.links) else {
-            return self.transmit_packets(connection, qp, resources, has_turn);
+        let Some(target) = hop.target else {
+            return self.transmit_packets(connection, qp, resources, (allowance, has_turn));
         };
-        self.links.activate(target.link);
-        let link = &mut self.links[target.link];
+        let Some(link) = self.links.use_link(&target) else {
+            return self.transmit_packets(connection, qp, resources, (allowance, has_turn));
+        };
         if qp.config().kind == QpKind::Uc && is_paused(link, &target) {
             return Sent::Paused;
         }
         let (is_first, pushed) = (has_turn || link.line.is_empty(), link.outbox.pushed());
         let mut carrier = HopCarrier {
             hop,
-            target,
+            index: target.index,
             link,
+            allowance,
             accounts: &mut self.accounts,
             is_first,
             has_lent: false,
@@ -200,6 +211,8 @@ impl Port for Router {
         }
         if finished {
             Sent::WhatItCould
+        } else if allowance.is_spent() {
+            Sent::Part
         } else {
             self.wait_for_room(connection, qp.number(), target.link)
         }
@@ -207,7 +220,7 @@ impl Port for Router {
 
     #[inline(always)]
     fn receive(&mut self, look: Look, sink: &mut impl Sink) -> bool {
-        let Self { accounts, routes, links, network } = self;
+        let Self { accounts, routes, links, network, .. } = self;
         let moved = Intake { accounts, device: &routes.device, sink }.receive(links, look);
         let Some(network) = network else { return moved };
         network.receive(routes.device.ports[0].state == PortState::Active, accounts, sink) | moved
@@ -220,8 +233,7 @@ impl Port for Router {
 
     #[inline(always)]
     fn next_in_line(&mut self) -> Option<Qpn> {
-        let local =
-            (self.links.has_lines() && self.accounts.may_copy()).then(|| self.links.next_in_line());
+        let local = self.links.has_lines().then(|| self.links.next_in_line());
         local.flatten().or_else(|| self.network.as_mut()?.next_in_line())
     }
 
@@ -232,10 +244,20 @@ impl Port for Router {
         }
     }
 
+    fn gathers_packets(&self) -> bool {
+        self.network.is_some()
+    }
+
     #[inline(always)]
-    fn leave(&mut self) -> bool {
-        self.accounts.renew_share();
-        let owes_ack = self.network.as_mut().is_some_and(|network| network.leave());
+    fn leave(&mut self) {
+        if let Some(network) = &mut self.network {
+            network.leave();
+        }
+    }
+
+    #[inline]
+    fn needs_tick(&self) -> bool {
+        let owes_ack = self.network.as_ref().is_some_and(|network| network.owes_ack());
         owes_ack || self.links.has_lines() || self.links.has_unmapped()
     }
 
@@ -256,7 +278,7 @@ impl Port for Router {
 
     fn announce_receive(&mut self, connection: &mut Connection) {
         if let Way::Local(hop) = &mut connection.way
-            && let Some(target) = hop.target(&mut self.links)
+            && let Some(target) = hop.find_target(&mut self.links)
         {
             self.links.activate(target.link);
             frames::send_ready(&mut self.links[target.link], hop.ends.peer);

@@ -9,6 +9,9 @@ use wire::{Lid, LinkKind};
 /// For umad headers, work completions and address vectors.
 #[inline]
 pub fn low_bits(lid: Lid, link: LinkKind) -> u16 {
+    if lid.0 < 0xc000 {
+        return lid.0 as u16;
+    }
     if lid.is_extended() && !link.takes_opa_mads() {
         report_once(lid);
     }

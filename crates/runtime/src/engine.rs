@@ -19,6 +19,10 @@ use std::time::Duration;
 
 /// Waking costs more than this, so the engine waits this long for more work before it sleeps.
 const LINGER: Duration = Duration::from_micros(50);
+/// Work that has come this often in quick succession is a stream.
+const STREAM: u32 = 16;
+/// Then the engine looks for more this often before it looks at anything else.
+const LOOKS_IN_A_STREAM: u32 = 8;
 /// While nobody else wants the CPU, it is offered only after this many looks in vain.
 const LOOKS_PER_YIELD: u32 = 32;
 /// Ticks go on for this long after the last activity, so that a busy program need not ask for them.
@@ -90,6 +94,8 @@ struct Duty {
     next_look: Option<Duration>,
     /// While it is: when to stop, unless there is more work.
     serves_until: Duration,
+    /// How many looks have found work, with no long gap between them.
+    streak: u32,
     next_tick: Duration,
     quiet_ticks: u32,
     /// The count of the program's turns that the engine last saw, and when that was.
@@ -106,6 +112,7 @@ impl Duty {
             attention: Attention::Asleep,
             next_look: None,
             serves_until: Duration::ZERO,
+            streak: 0,
             next_tick: Duration::ZERO,
             quiet_ticks: 0,
             turns_seen: (0, Duration::ZERO),
@@ -116,8 +123,8 @@ impl Duty {
     fn attend(&mut self, time: Duration) -> Result<Outcome> {
         let (member, is_due) = (self.adapter.host(), self.next_look.is_some_and(|due| time >= due));
         match (self.attention, member.mailbox(self.lane).attention()) {
-            (Attention::Awake, _) => {}
-            (_, Attention::Awake) => self.take_over(time, LINGER),
+            (Attention::Awake | Attention::Busy, _) => {}
+            (_, Attention::Awake | Attention::Busy) => self.take_over(time, LINGER),
             (Attention::Polled, Attention::Asleep) => self.take_over(time, Duration::ZERO),
             _ if !is_due => return Ok(Outcome::Idle),
             (_, Attention::Asleep) => self.begin_serving(time, Duration::ZERO),
@@ -176,13 +183,22 @@ impl Duty {
             self.quiet_ticks = self.quiet_ticks.saturating_add(1);
             self.next_tick = time + pulse.tick_interval();
         }
-        if shard.progress(Look::Passing)
+        let looks = if self.attention == Attention::Busy { LOOKS_IN_A_STREAM } else { 1 };
+        if (0..looks).any(|_| shard.progress(Look::Passing))
             || time >= self.serves_until && !self.fall_asleep(shard, time)
         {
+            let was_close = self.serves_until > time + LINGER / 2;
             self.serves_until = wait::end_of_lingering(now(), LINGER);
+            self.streak = if was_close { self.streak.saturating_add(1) } else { 0 };
+            if self.streak == STREAM {
+                self.set_attention(Attention::Busy);
+            }
             return Outcome::Worked;
         }
-        if self.attention == Attention::Awake { Outcome::Looked } else { Outcome::Idle }
+        if self.attention == Attention::Busy && self.serves_until < time + LINGER / 2 {
+            self.set_attention(Attention::Awake);
+        }
+        if self.attention == Attention::Asleep { Outcome::Idle } else { Outcome::Looked }
     }
 
     fn watch(&mut self, time: Duration) {
@@ -211,7 +227,9 @@ impl Duty {
     }
 
     fn set_attention(&mut self, attention: Attention) {
-        self.attention = attention;
+        if std::mem::replace(&mut self.attention, attention) == Attention::Busy {
+            (self.streak, self.quiet_ticks) = (0, 0);
+        }
         self.adapter.host().mailbox(self.lane).set_attention(attention);
     }
 

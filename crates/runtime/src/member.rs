@@ -48,11 +48,6 @@ impl Host for Member {
         os::thread::now()
     }
 
-    #[inline(always)]
-    fn epoch(&self) -> u64 {
-        self.home.fabric.epoch()
-    }
-
     #[cold]
     fn request_tick(&self, lane: Lane) {
         self.mailbox(lane).shift_attention(Attention::Asleep, Attention::Awake);

@@ -58,28 +58,32 @@ impl Adapter {
         pulse.note_vain_poll();
         let count = VAIN_POLLS.get().wrapping_add(1);
         VAIN_POLLS.set(count);
-        let (lane, is_pause) = (shard.lane(), count.is_multiple_of(POLLS_PER_VISIT));
-        let yields = count & (polls_per_yield() - 1) == 0 || self.is_contended(lane);
-        if yields || is_pause && count >= POLLS_OF_A_WAIT {
-            shard.ports().for_each(|(_, port)| port.inner.await_answers());
-        }
-        if yields {
-            shard.ports().for_each(|(_, port)| port.inner.nudge_peers(now()));
-        }
-        drop(shard);
-        if yields || is_pause && self.lanes().len() > 1 {
-            self.wait_a_little(lane, count, yields)?;
+        if count.is_multiple_of(POLLS_PER_VISIT) || wait::last_taker() == Taker::Polite {
+            let lane = shard.lane();
+            drop(shard);
+            self.pause(lane, count)?;
         }
         Ok(0)
     }
 
     #[inline(never)]
-    fn wait_a_little(&self, polled: Lane, vain_polls: u32, yields: bool) -> Result {
+    fn pause(&self, polled: Lane, vain_polls: u32) -> Result {
+        let yields = vain_polls & (polls_per_yield() - 1) == 0 || self.is_contended(polled);
+        if yields
+            || vain_polls == POLLS_OF_A_WAIT
+            || vain_polls > POLLS_OF_A_WAIT && self.lanes().len() > 1
+        {
+            for (_, port) in self.lock(polled)?.ports() {
+                port.inner.await_answers();
+                if yields {
+                    port.inner.nudge_peers(now());
+                }
+            }
+        }
         // What the thread waits for may depend on a queue that it is not polling just now.
-        let visit = (vain_polls / POLLS_PER_VISIT) as usize % self.lanes().len().max(1);
-        let other = self
-            .lanes()
-            .nth(visit)
+        let lanes = self.lanes().len() as u32;
+        let other = (lanes > 1)
+            .then(|| Lane((vain_polls / POLLS_PER_VISIT % lanes) as u8))
             .filter(|&lane| self.shard_of(lane) != polled && self.is_mine(lane));
         if other.map_or(Ok(false), |lane| self.take_turn(lane))? {
             VAIN_POLLS.set(0);

@@ -32,7 +32,7 @@ pub fn open(
     let (orders, capture) = daemon.take_orders()?;
 
     let unmappable = Error::from_system("map the fabric's shared memory");
-    let fabric = arena.fabric_page().map_err(&unmappable)?;
+    let fabric = arena.fabric_page().map_err(&unmappable)?.leak();
     let (epoch, description) = (fabric.epoch(), daemon.describe(node)?);
     let (board, ledger) =
         (arena.board(member).map_err(&unmappable)?, arena.ledger(member).map_err(&unmappable)?);
@@ -40,13 +40,12 @@ pub fn open(
     let qps = arena.qp_records(member).leak().map_err(unmappable)?;
 
     let (daemon, board) = (leak(daemon), board.leak());
-    let tables = Tables { qps, keys, key_header: &board.keys };
+    let tables = Tables { fabric, qps, keys, key_header: &board.keys };
     let home = leak(Home {
         member,
         node,
         memory,
         arena,
-        fabric,
         board,
         ledger,
         tables,

@@ -55,18 +55,18 @@ impl SharedPool {
 
 /// The sender's end. A channel has one.
 pub struct Outbox {
-    channel: Arc<Segment<Channel>>,
+    channel: Segment<Channel>,
     shared: Arc<SharedPool>,
     producer: Producer,
 }
 
 impl Outbox {
     pub fn new(channel: Segment<Channel>, shared: Arc<SharedPool>) -> Self {
-        Self { channel: Arc::new(channel), shared, producer: Producer::default() }
+        Self { channel, shared, producer: Producer::default() }
     }
 
     #[inline(always)]
-    pub fn channel(&self) -> &Arc<Segment<Channel>> {
+    pub fn channel(&self) -> &Segment<Channel> {
         &self.channel
     }
 
@@ -76,11 +76,12 @@ impl Outbox {
         &mut self,
         (label, urgent): (Label, bool),
         head: impl FnOnce(&mut [u8; SLOT_BYTES]) -> usize,
-        body: (u32, impl FnOnce(&mut [u8])),
+        length: u32,
+        body: impl FnOnce(&mut [u8]),
     ) -> bool {
         let memory = (&self.channel.ring, &*self.shared.chunks, &self.shared.pool);
         // SAFETY: this is the channel's only outbox, and it keeps its ring, chunks and pool.
-        unsafe { self.producer.push(memory, (label, urgent), head, body) }
+        unsafe { self.producer.push(memory, (label, urgent), head, length, body) }
     }
 
     /// See [`Producer::reserve`].
@@ -139,7 +140,7 @@ impl Drop for Outbox {
 
 /// The receiver's end. A channel has one.
 pub struct Inbox {
-    channel: Arc<Segment<Channel>>,
+    channel: Segment<Channel>,
     /// The sender's, once a body has been there.
     pub chunks: Option<Segment<Chunks>>,
     consumer: Consumer,
@@ -147,11 +148,11 @@ pub struct Inbox {
 
 impl Inbox {
     pub fn new(channel: Segment<Channel>) -> Self {
-        Self { channel: Arc::new(channel), chunks: None, consumer: Consumer::default() }
+        Self { channel, chunks: None, consumer: Consumer::default() }
     }
 
     #[inline(always)]
-    pub fn channel(&self) -> &Arc<Segment<Channel>> {
+    pub fn channel(&self) -> &Segment<Channel> {
         &self.channel
     }
 
@@ -223,11 +224,7 @@ mod tests {
             head[..8].copy_from_slice([number, length].map(u32::to_ne_bytes).as_flattened());
             8
         };
-        outbox.push(
-            (Label::default(), false),
-            head,
-            (length, |body: &mut [u8]| body.fill(number as u8)),
-        )
+        outbox.push((Label::default(), false), head, length, |body| body.fill(number as u8))
     }
 
     fn take(inbox: &mut Inbox) -> bool {

@@ -13,6 +13,9 @@ pub enum Attention {
     Awake,
     /// The program, which is polling; or the engine thread within a tick, if that stops.
     Polled,
+    /// The engine thread, in a stream of work. It is `Awake` for a while before it sleeps, and looks
+    /// again a tick after that.
+    Busy,
 }
 
 const WORD: usize = u64::BITS as usize;
@@ -68,7 +71,8 @@ impl Mailbox {
         match self.attention.load(Relaxed) {
             0 => Attention::Asleep,
             1 => Attention::Awake,
-            _ => Attention::Polled,
+            2 => Attention::Polled,
+            _ => Attention::Busy,
         }
     }
 
@@ -86,11 +90,11 @@ impl Mailbox {
 
     /// For a peer that has just pushed a frame: whether it is the one to ring the doorbell.
     ///
-    /// While the owner polls this costs no fence. In return, the owner looks again a tick after
-    /// it stops polling.
+    /// While the owner polls or is busy this costs no fence. In return, the owner looks again a tick
+    /// after that has ended.
     #[inline(always)]
     pub fn claims_wake_up(&self) -> bool {
-        if self.attention() == Attention::Polled {
+        if matches!(self.attention(), Attention::Polled | Attention::Busy) {
             return false;
         }
         fence(SeqCst);

@@ -210,7 +210,8 @@ impl Producer {
         (ring, chunks, pool): (&Ring, &Chunks, &Pool),
         (label, urgent): (Label, bool),
         head: impl FnOnce(&mut [u8; SLOT_BYTES]) -> usize,
-        (length, body): (u32, impl FnOnce(&mut [u8])),
+        length: u32,
+        body: impl FnOnce(&mut [u8]),
     ) -> bool {
         if !self.has_slot(ring, pool, urgent) {
             return false;
@@ -219,8 +220,10 @@ impl Producer {
         // SAFETY: the consumer has released this slot, and does not look until it is stamped.
         let contents = unsafe { &mut *slot.contents.get() };
         let head_length = head(&mut contents.bytes);
-        if let Some(rest) = contents.bytes.get_mut(head_length..head_length + length as usize) {
-            body(rest);
+        let room = if let Some(rest) =
+            contents.bytes.get_mut(head_length..head_length + length as usize)
+        {
+            rest
         } else {
             if length > self.room.1 && !self.take_chunk(ring, pool, length) {
                 return false;
@@ -231,8 +234,6 @@ impl Producer {
             else {
                 unreachable!("room lies in a chunk")
             };
-            // SAFETY: the chunk is this producer's, and these bytes of it are in no frame.
-            body(unsafe { &mut *bytes });
             (contents.line, chunk.until) = ((position / LINE) as u16, next);
             self.room = (position + lines, left - lines);
             if length <= SHORT_BODY && 2 * lines + BODY_LOOK_AHEAD <= left {
@@ -241,7 +242,10 @@ impl Producer {
                 let offsets = (0..length as usize).step_by(LINE as usize);
                 offsets.for_each(|offset| prefetch_for_writing(ahead.wrapping_add(offset)));
             }
-        }
+            // SAFETY: the chunk is this producer's, and these bytes of it are in no frame.
+            unsafe { &mut *bytes }
+        };
+        body(room);
         (contents.tag, contents.kind, contents.detail) = (label.tag, label.kind, label.detail);
         contents.lengths = length << 8 | head_length as u32;
         self.pushed = next;

@@ -43,18 +43,36 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: this is the mapping that `new` made, and no borrow of it outlives `self`.
-        let _ = unsafe { munmap(self.start.as_ptr().cast(), self.length) };
+        if self.length > 0 {
+            // SAFETY: this is the mapping that `new` made, and no borrow of it outlives `self`.
+            let _ = unsafe { munmap(self.start.as_ptr().cast(), self.length) };
+        }
     }
 }
 
-/// One `T` in shared memory. It starts as zeros, and only touched pages take memory.
-pub struct Segment<T: Shareable>(Mapping, PhantomData<T>);
+/// One `T` in shared memory. It starts as zeros, and only touched pages take memory. It stays mapped
+/// as long as any clone lasts.
+pub struct Segment<T: Shareable> {
+    start: NonNull<T>,
+    mapping: Arc<Mapping>,
+}
+
+// SAFETY: it gives only shared references, and `T` is `Sync`.
+unsafe impl<T: Shareable> Send for Segment<T> {}
+// SAFETY: as above.
+unsafe impl<T: Shareable> Sync for Segment<T> {}
 
 impl<T: Shareable> Segment<T> {
     /// The file must be long enough.
     pub fn map(file: impl AsFd, offset: u64) -> Result<Self> {
-        Ok(Self(Mapping::new(file.as_fd(), offset, size_of::<T>())?, PhantomData))
+        let mapping = Mapping::new(file.as_fd(), offset, size_of::<T>())?;
+        Ok(Self { start: mapping.start.cast(), mapping: mapping.into() })
+    }
+}
+
+impl<T: Shareable> Clone for Segment<T> {
+    fn clone(&self) -> Self {
+        Self { start: self.start, mapping: self.mapping.clone() }
     }
 }
 
@@ -81,7 +99,7 @@ impl<T: Shareable> Deref for Segment<T> {
     #[inline(always)]
     fn deref(&self) -> &T {
         // SAFETY: the mapping is page-aligned and lives as long as `self`; see `Shareable`.
-        unsafe { self.0.start.cast().as_ref() }
+        unsafe { self.start.as_ref() }
     }
 }
 
@@ -90,7 +108,7 @@ pub struct Table<T: Shareable> {
     file: Arc<OwnedFd>,
     offset: u64,
     capacity: usize,
-    mapping: Option<Mapping>,
+    mapping: Mapping,
     entries: PhantomData<T>,
 }
 
@@ -99,7 +117,13 @@ impl<T: Shareable> Table<T> {
 
     /// The capacity must be a power of two.
     pub(crate) fn new(file: Arc<OwnedFd>, offset: u64, capacity: usize) -> Self {
-        Self { file, offset, capacity, mapping: None, entries: PhantomData }
+        Self {
+            file,
+            offset,
+            capacity,
+            mapping: Mapping { start: NonNull::<T>::dangling().cast(), length: 0 },
+            entries: PhantomData,
+        }
     }
 
     /// Maps the first `count` entries, or all if there are fewer.
@@ -111,7 +135,7 @@ impl<T: Shareable> Table<T> {
     #[cold]
     fn remap(&mut self, count: usize) -> Result<()> {
         let count = count.min(self.capacity).next_power_of_two().max(Self::FEWEST);
-        self.mapping = Some(Mapping::new(self.file.as_fd(), self.offset, count * size_of::<T>())?);
+        self.mapping = Mapping::new(self.file.as_fd(), self.offset, count * size_of::<T>())?;
         Ok(())
     }
 }
@@ -122,7 +146,7 @@ impl<T: Shareable> Deref for Table<T> {
     /// The entries that are mapped.
     #[inline(always)]
     fn deref(&self) -> &[T] {
-        let Some(Mapping { start, length }) = self.mapping else { return &[] };
+        let Mapping { start, length } = self.mapping;
         // SAFETY: the mapping is page-aligned, and stays while `self` is borrowed; see `Shareable`.
         unsafe { std::slice::from_raw_parts(start.as_ptr().cast(), length / size_of::<T>()) }
     }

@@ -86,6 +86,15 @@ impl SgeList {
         }
     }
 
+    /// Leaves anything in `other`.
+    #[inline(always)]
+    pub fn take_from(&mut self, other: &mut Self) {
+        (self.only, self.length) = (other.only, other.length);
+        if !self.several.is_empty() || !other.several.is_empty() {
+            std::mem::swap(&mut self.several, &mut other.several);
+        }
+    }
+
     #[inline(always)]
     pub fn only_key(&self) -> Option<Key> {
         self.several.is_empty().then_some(Key(self.only.key))

@@ -47,12 +47,14 @@ impl ReceiveQueue {
     }
 
     /// Moves a shared queue's oldest receive to the queue pair that is to fill it, if there is one.
-    #[inline]
+    #[inline(always)]
     pub fn lend(&mut self, borrower: &mut Self) -> bool {
         if self.posted.is_empty() {
             return false;
         }
-        std::mem::swap(borrower.posted.push(), &mut self.posted[0]);
+        let (from, to) = (&mut self.posted[0], borrower.posted.push());
+        to.id = from.id;
+        to.sges.take_from(&mut from.sges);
         self.posted.pop();
         true
     }

@@ -2,9 +2,9 @@
 
 use crate::memory::resolve_remote;
 use crate::responder::Refusal;
-use crate::{Access, Carrier, Device, Packet, Pd, QueuePair, Span};
+use crate::{Access, Carrier, Device, Packet, Pd, QpKind, QueuePair, Span};
 use std::collections::VecDeque;
-use wire::packet::{Header, Operation, RemoteAddress, Syndrome};
+use wire::packet::{Header, Operation, RemoteAddress, Service, Syndrome};
 use wire::{Counter, Psn};
 
 #[derive(Clone, Copy, Debug)]
@@ -79,13 +79,30 @@ impl QueuePair {
             }
         }
         if let Some((psn, syndrome)) = self.responder.replies.verdict {
-            let header = Header { syndrome, ..self.response_header(Operation::Acknowledge, psn) };
-            if !carrier.send(&self.response(&header, &[])) {
+            let is_usual = syndrome == Syndrome::Ack && self.config.kind == QpKind::Rc;
+            let is_sent = if is_usual {
+                self.send_verdict(psn, (Syndrome::Ack, Service::Rc), carrier)
+            } else {
+                self.send_verdict(psn, (syndrome, self.config.kind.service()), carrier)
+            };
+            if !is_sent {
                 return false;
             }
             self.responder.replies.verdict = None;
         }
         true
+    }
+
+    #[inline(always)]
+    fn send_verdict(
+        &self,
+        psn: Psn,
+        (syndrome, service): (Syndrome, Service),
+        carrier: &mut impl Carrier,
+    ) -> bool {
+        let header =
+            Header { syndrome, service, ..self.response_header(Operation::Acknowledge, psn) };
+        carrier.send(&self.response(&header, &[]))
     }
 
     /// Sends the next packet of the oldest reply, unless the carrier has no room.

@@ -8,7 +8,7 @@ use crate::{
     SendFlags, Shortcut, Slots, Status, Target, limits,
 };
 use std::fmt::Display;
-use wire::packet::{Extra, Header, Operation};
+use wire::packet::{Extra, Header, Operation, Service};
 use wire::{Counter, Psn};
 
 /// With no more than this in flight before a message starts, PSNs stay comparable.
@@ -74,10 +74,12 @@ impl QueuePair {
         carrier: &mut impl Carrier,
     ) -> bool {
         while self.requester.has_unsent() && !self.requester.timer.awaits_receiver() {
-            // With a constant operation, the compiler leaves out all that cannot apply.
-            let step = match self.requester.queue[self.requester.cursor].operation {
-                Some(Operation::Send) => self.step(Operation::Send, device, carrier),
-                other => self.step_one_sided(other, device, carrier),
+            // With constant arguments, the compiler leaves out all that cannot apply.
+            let step = match self.next_shape() {
+                (Some(Operation::Send), Some(Service::Rc)) => {
+                    self.step((Operation::Send, Some(Service::Rc)), device, carrier)
+                }
+                _ => self.step_otherwise(device, carrier),
             };
             match step {
                 Step::Done => {}
@@ -88,32 +90,44 @@ impl QueuePair {
         true
     }
 
+    /// The operation of the request at the cursor; and its service, if it is new and one packet.
+    #[inline(always)]
+    fn next_shape(&self) -> (Option<Operation>, Option<Service>) {
+        let Requester { ref queue, cursor, started, .. } = self.requester;
+        let is_single = cursor == started && queue[cursor].packets == 1;
+        (queue[cursor].operation, is_single.then_some(self.config.kind.service()))
+    }
+
     #[inline(never)]
-    fn step_one_sided(
-        &mut self,
-        operation: Option<Operation>,
-        device: &mut impl Device,
-        carrier: &mut impl Carrier,
-    ) -> Step {
-        match operation {
-            Some(Operation::Write) => self.step(Operation::Write, device, carrier),
-            Some(operation) => self.step(operation, device, carrier),
-            None => self.execute_locally(device),
+    fn step_otherwise(&mut self, device: &mut impl Device, carrier: &mut impl Carrier) -> Step {
+        match self.next_shape() {
+            (Some(Operation::Write), Some(Service::Rc)) => {
+                self.step((Operation::Write, Some(Service::Rc)), device, carrier)
+            }
+            (Some(Operation::Send), Some(Service::Ud)) => {
+                self.step((Operation::Send, Some(Service::Ud)), device, carrier)
+            }
+            (Some(Operation::Send), _) => self.step((Operation::Send, None), device, carrier),
+            (Some(operation), _) => self.step((operation, None), device, carrier),
+            (None, _) => self.execute_locally(device),
         }
     }
 
-    /// Sends the next packet of the request at the cursor.
+    /// Sends the next packet of the request at the cursor. `single` may give what
+    /// [`next_shape`](Self::next_shape) knows.
     #[inline(always)]
     fn step(
         &mut self,
-        operation: Operation,
+        (operation, single): (Operation, Option<Service>),
         device: &mut impl Device,
         carrier: &mut impl Carrier,
     ) -> Step {
+        let service = single.unwrap_or(self.config.kind.service());
         let mtu = self.attributes.path_mtu;
         let Requester { cursor, started, next, reads, .. } = self.requester;
         let entry = &self.requester.queue[cursor];
-        let is_new = cursor == started;
+        let is_new = single.is_some() || cursor == started;
+        let packets = if single.is_some() { 1 } else { entry.packets };
         if is_new {
             let fenced = reads > 0 && entry.request.flags.contains(SendFlags::FENCE);
             if fenced
@@ -122,7 +136,7 @@ impl QueuePair {
             {
                 return Step::Wait;
             }
-            if entry.length > self.longest_message() {
+            if single.is_none() && entry.length > self.longest_message() {
                 return self.fail_too_long(device);
             }
         }
@@ -144,7 +158,7 @@ impl QueuePair {
         {
             return Step::Wait;
         }
-        let reliable = self.config.kind.service().is_reliable();
+        let reliable = service.is_reliable();
         let window = if reliable { carrier.window() } else { u32::MAX };
         if window == 0 {
             return Step::NoRoom;
@@ -153,9 +167,10 @@ impl QueuePair {
         if is_new {
             (entry.first_psn, entry.read_burst) = (next, carrier.read_burst(mtu));
         }
+        let entry = &self.requester.queue[cursor];
         let index = if is_new { 0 } else { next.since(entry.first_psn) as u32 };
         let offset = index * mtu.bytes();
-        let (mut end, mut lent_under) = (entry.packets, None);
+        let (mut end, mut lent_under) = (packets, None);
         if operation == Operation::Read {
             end = entry.end_of_part(index);
         } else if index + 1 < end {
@@ -166,7 +181,11 @@ impl QueuePair {
             (burst, lent_under) = loan.unwrap_or_else(|| (carrier.burst(mtu), None));
             end = end.min(index + burst.min(window));
         }
-        let length = entry.length.min(end * mtu.bytes()) - offset;
+        let length = if single.is_some() {
+            entry.length
+        } else {
+            entry.length.min(end * mtu.bytes()) - offset
+        };
         let mut payload = Spans::new();
         let (fetches, rights) = (operation.fetches(), (self.config.pd, Access::empty()));
         if !fetches
@@ -174,11 +193,10 @@ impl QueuePair {
         {
             return self.fail_in_turn(Status::LocalProtection, &denial, device);
         }
-        let entry = &self.requester.queue[cursor];
-        let ends = end == entry.packets;
-        let header = self.request_header(entry, operation, (offset, length), ends);
+        let ends = end == packets;
+        let header = self.request_header(entry, (operation, service), (offset, length), ends);
         let datagram = match &entry.request.target {
-            Target::Datagram(datagram) => Some(datagram),
+            Target::Datagram(datagram) if service == Service::Ud => Some(datagram),
             _ => None,
         };
         let length = if fetches { 0 } else { length };
@@ -245,12 +263,12 @@ impl QueuePair {
     fn request_header(
         &self,
         entry: &Entry,
-        operation: Operation,
+        (operation, service): (Operation, Service),
         range: (u32, u32),
         ends: bool,
     ) -> Header {
-        let mut header = self.header(operation, self.requester.next);
-        header.ack_request = header.service.is_reliable();
+        let mut header = Header { service, ..self.header(operation, self.requester.next) };
+        header.ack_request = service.is_reliable();
         header.length = entry.length;
         let action = &entry.request.action;
         if operation != Operation::Send
@@ -281,9 +299,10 @@ impl QueuePair {
             _ => {}
         }
         match entry.request.target {
-            Target::Peer => {}
-            Target::SharedQueue(number) => header.shared_queue = number & 0xff_ffff,
-            Target::Datagram(datagram) => {
+            Target::SharedQueue(number) if service == Service::Xrc => {
+                header.shared_queue = number & 0xff_ffff
+            }
+            Target::Datagram(datagram) if service == Service::Ud => {
                 (header.destination, header.source) = (datagram.qp, self.number);
                 header.qkey = if datagram.qkey.is_controlled() {
                     self.attributes.qkey
@@ -291,6 +310,7 @@ impl QueuePair {
                     datagram.qkey
                 };
             }
+            _ => {}
         }
         header
     }

@@ -47,7 +47,7 @@ pub enum AtomicOperation {
 
 /// The adapter's memory, keys and queues.
 pub trait Device {
-    fn region(&self, key: Key) -> Option<Region>;
+    fn region(&mut self, key: Key) -> Option<Region>;
     /// Whether the program still has the memory mapped, so that touching it cannot fault.
     fn is_accessible(&mut self, span: Span, write: bool) -> bool;
     /// Whether the program has unmapped all of it.

@@ -2,7 +2,6 @@
 
 use super::Shard;
 use crate::agenda::Listing;
-use crate::common::port_of;
 use crate::error::Result;
 use crate::events::Cookie;
 use crate::host::Host;
@@ -13,6 +12,7 @@ use crate::resources::Resources;
 use crate::summary::Published;
 use protocol::Lane;
 use shm::Withdrawn;
+use smallvec::SmallVec;
 use transport::{
     Attributes, Cq, Path, PortFacts, QpConfig, QpKind, QpState, QueuePair, Receives, SourceTag,
 };
@@ -20,6 +20,8 @@ use wire::Qpn;
 
 impl<H: Host> Shard<H> {
     pub(crate) fn add_port(&mut self, lane: Lane, port: H::Port) {
+        self.queues.resources.description = self.queues.resources.common.description();
+        self.gathers_packets |= port.gathers_packets();
         self.ports.push((lane, port));
     }
 
@@ -35,6 +37,7 @@ impl<H: Host> Shard<H> {
         }
         ours.resources.absorb(&mut theirs.resources);
         ours.agenda.absorb(&mut theirs.agenda);
+        self.gathers_packets |= other.gathers_packets;
         self.ports.append(&mut other.ports);
     }
 
@@ -121,6 +124,7 @@ impl<H: Host> Shard<H> {
 
     /// The fabric's routes may have changed, and if `concerns_qps` so may any connection's.
     pub(crate) fn follow_fabric(&mut self, concerns_qps: bool) {
+        self.queues.resources.description = self.queues.resources.common.description();
         self.ports().for_each(|(_, port)| port.forget_routes());
         for qpn in self.queues.qps.find(|_| concerns_qps) {
             let Some(qp) = self.queues.qps.get(qpn) else { continue };
@@ -159,8 +163,10 @@ impl<H: Host> Shard<H> {
 
 /// Brings a queue pair in line with its port, and shows it to its peer.
 fn publish<C>(qp: &mut Qp<C>, resources: &Resources<impl Host>) {
-    let (description, attributes) = (resources.common.description(), qp.core.attributes());
-    if let Ok(port) = port_of(&description, attributes.port) {
+    let attributes = qp.core.attributes();
+    if let Some(port) =
+        resources.description.ports.get(usize::from(attributes.port).wrapping_sub(1))
+    {
         let pkey = port.pkeys.get(usize::from(attributes.pkey_index)).copied().unwrap_or_default();
         let is_datagram = qp.core.config().kind == QpKind::Ud;
         let source = if is_datagram { SourceTag::of_port(attributes.port) } else { qp.peer.source };
@@ -171,12 +177,12 @@ fn publish<C>(qp: &mut Qp<C>, resources: &Resources<impl Host>) {
 
 /// Makes a queue pair's unpolled completions vanish, as drivers do when it is reset.
 fn forget_completions(qpn: Qpn, config: &QpConfig, resources: &mut Resources<impl Host>) {
-    let mut cqs: Vec<Cq> = match config.receives {
+    let mut cqs: SmallVec<[Cq; 2]> = match config.receives {
         Receives::Domain(domain) => {
             let queues = resources.xrc_queues.values().filter(|(xrcd, _)| *xrcd == domain);
             queues.map(|(_, binding)| binding.cq).collect()
         }
-        _ => vec![config.send_cq, config.recv_cq],
+        _ => [config.send_cq, config.recv_cq].into(),
     };
     cqs.dedup();
     for cq in cqs {

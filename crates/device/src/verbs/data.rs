@@ -2,46 +2,45 @@
 
 use super::queue_pairs::QpHandle;
 use super::queues::SrqHandle;
-use crate::device::{Device, Locked};
+use crate::device::Device;
 use crate::error::Result;
 use crate::host::Host;
-use transport::{QpKind, SendRequest, Sge, Srq};
+use crate::queues::Queues;
+use crate::resources::Resources;
+use crate::shard::Shard;
+use transport::{QpKind, QueuePair, SendRequest, Sge, Srq};
 use wire::Qpn;
 
-/// Posts requests to one send queue. They start when it is dropped.
+/// Posts requests to one send queue.
 pub struct Sender<'a, H: Host> {
-    shard: Locked<'a, H>,
-    qpn: Qpn,
+    qp: &'a mut QueuePair,
+    resources: &'a mut Resources<H>,
 }
 
 impl<H: Host> Sender<'_, H> {
     #[inline(always)]
     pub fn post(&mut self, request: SendRequest, sges: &[Sge]) -> Result {
-        let queues = &mut self.shard.queues;
-        Ok(queues.qps.named(self.qpn)?.core.post_send(request, sges, &mut queues.resources)?)
+        Ok(self.qp.post_send(request, sges, self.resources)?)
+    }
+
+    /// For handing it to a function that is not inlined, which must not make this one live in memory.
+    #[inline(always)]
+    pub fn reborrow(&mut self) -> Sender<'_, H> {
+        Sender { qp: self.qp, resources: self.resources }
     }
 
     /// Whether `post` would take the request after `earlier` others. Checking a whole list first
     /// makes posting it all or nothing.
     #[inline(always)]
     pub fn check(&mut self, request: &SendRequest, sges: &[Sge], earlier: u32) -> Result {
-        self.shard.queues.qps.named(self.qpn)?.core.check_send(request, sges, earlier)?;
+        self.qp.check_send(request, sges, earlier)?;
         Ok(())
-    }
-}
-
-impl<H: Host> Drop for Sender<'_, H> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        if !std::thread::panicking() {
-            self.shard.serve(self.qpn);
-        }
     }
 }
 
 /// Posts receives to one queue.
 pub struct Receiver<'a, H: Host> {
-    shard: Locked<'a, H>,
+    shard: &'a mut Shard<H>,
     queue: Target,
 }
 
@@ -92,18 +91,27 @@ impl<H: Host> Receiver<'_, H> {
 }
 
 impl<H: Host> Device<H> {
+    /// The requests that `post` has posted start when it returns, even if it fails.
     #[inline(always)]
-    pub fn sender(&self, qp: QpHandle) -> Result<Sender<'_, H>> {
-        Ok(Sender { shard: self.lock(qp.lane)?, qpn: qp.number })
+    pub fn send(&self, qp: QpHandle, post: impl FnOnce(Sender<'_, H>) -> Result) -> Result {
+        let shard = &mut *self.lock(qp.lane)?;
+        let Queues { qps, resources, .. } = &mut shard.queues;
+        let posted = post(Sender { qp: &mut qps.named(qp.number)?.core, resources });
+        shard.serve(qp.number);
+        posted
     }
 
     #[inline(always)]
-    pub fn receiver(&self, qp: QpHandle) -> Result<Receiver<'_, H>> {
-        Ok(Receiver { shard: self.lock(qp.lane)?, queue: Target::Own(qp.number) })
+    pub fn receive(&self, qp: QpHandle, post: impl FnOnce(Receiver<'_, H>) -> Result) -> Result {
+        post(Receiver { shard: &mut *self.lock(qp.lane)?, queue: Target::Own(qp.number) })
     }
 
     #[inline(always)]
-    pub fn shared_receiver(&self, srq: &SrqHandle) -> Result<Receiver<'_, H>> {
-        Ok(Receiver { shard: self.lock_srq(srq)?, queue: Target::Shared(srq.id) })
+    pub fn receive_shared(
+        &self,
+        srq: &SrqHandle,
+        post: impl FnOnce(Receiver<'_, H>) -> Result,
+    ) -> Result {
+        post(Receiver { shard: &mut *self.lock_srq(srq)?, queue: Target::Shared(srq.id) })
     }
 }

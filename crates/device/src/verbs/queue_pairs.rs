@@ -82,7 +82,7 @@ impl<H: Host> Device<H> {
         if !matches!(planned.state, QpState::Reset | QpState::Error) {
             self.common.check_working()?;
             let (port, index) = (planned.port, planned.pkey_index);
-            let entries = port_of(&self.common.description(), port)?.pkeys.len();
+            let entries = port_of(&shard.queues.resources.description, port)?.pkeys.len();
             require!(
                 usize::from(index) < entries,
                 INVAL,

@@ -49,12 +49,8 @@ fn exchange(seed: u64, meanwhile: impl Fn(&World, &User<'_>, &[CqHandle])) -> u3
             expected[1 - source][at..][..length].copy_from_slice(&bytes);
             additions.extend(matches!(action, Action::FetchAdd { .. }).then_some(at));
             if matches!(action, Action::Send(_)) {
-                answerer
-                    .device
-                    .receiver(qps[1])
-                    .unwrap()
-                    .post(id, &answerer.sge(at, PLACE))
-                    .unwrap();
+                let sges = answerer.sge(at, PLACE);
+                answerer.device.receive(qps[1], |mut receiver| receiver.post(id, &sges)).unwrap();
                 receives[connection].push((id, Status::Success));
             }
             asker.post(qps[0], id, action, asker.sge(at, length)).unwrap();

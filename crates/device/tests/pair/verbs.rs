@@ -92,7 +92,7 @@ impl User<'_> {
 
     pub fn post(&self, qp: QpHandle, id: u64, action: Action, sges: [Sge; 1]) -> Result {
         let request = SendRequest { id, flags: SendFlags::empty(), action, target: Target::Peer };
-        self.device.sender(qp)?.post(request, &sges)
+        self.device.send(qp, |mut sender| sender.post(request, &sges))
     }
 
     /// Runs the world until the queue has `count` completions, and takes all that it has.

@@ -83,10 +83,6 @@ impl Host for Side {
         self.state().now
     }
 
-    fn epoch(&self) -> u64 {
-        0
-    }
-
     fn request_tick(&self, lane: Lane) {
         self.state().wanting_ticks.insert((self.place.0, lane));
     }
@@ -244,7 +240,7 @@ impl Port for Side {
         _: &mut (),
         qp: &mut QueuePair,
         resources: &mut impl transport::Device,
-        _: bool,
+        _: (&mut Allowance, bool),
     ) -> Sent {
         assert!(!self.program(|program| program.has_bug), "this panic is the test's");
         let finished = qp.transmit(resources, &mut Outgoing { side: self, packets: 0 });
@@ -334,6 +330,7 @@ impl World {
 fn tables() -> Tables {
     let (arena, member) = (Arena::create().unwrap(), MemberId(1));
     Tables {
+        fabric: arena.fabric_page().unwrap().leak(),
         qps: arena.qp_records(member).leak().unwrap(),
         keys: arena.key_records(member).leak().unwrap(),
         key_header: &arena.board(member).unwrap().leak().keys,

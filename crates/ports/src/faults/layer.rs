@@ -4,7 +4,7 @@ use super::odds::{DelayLine, Fate};
 use super::plan::Faults;
 use crate::home::Home;
 use device::causes::{Finding, is_silence};
-use device::{Delivery, Ends, KeptPacket, Look, PeerAddress, Port, Result, Sent, Sink};
+use device::{Allowance, Delivery, Ends, KeptPacket, Look, PeerAddress, Port, Result, Sent, Sink};
 use os::thread::now;
 use protocol::Lane;
 use protocol::faults::Fault;
@@ -136,9 +136,12 @@ impl<P: Port> Port for Faulty<P> {
         }
     }
 
-    #[inline(always)]
-    fn leave(&mut self) -> bool {
-        self.inner.leave() || !self.layer.line.is_empty()
+    fn gathers_packets(&self) -> bool {
+        self.inner.gathers_packets()
+    }
+
+    fn needs_tick(&self) -> bool {
+        self.inner.needs_tick() || !self.layer.line.is_empty()
     }
 
     fn explain(
@@ -154,10 +157,11 @@ impl<P: Port> Port for Faulty<P> {
     pass_on! {
         connect(connection: &mut P::Connection, ends: Option<Ends>) -> Result<PeerAddress>;
         forget_routes();
-        transmit(connection: &mut P::Connection, qp: &mut QueuePair, resources: &mut impl transport::Device, has_turn: bool) -> Sent;
+        transmit(connection: &mut P::Connection, qp: &mut QueuePair, resources: &mut impl transport::Device, turn: (&mut Allowance, bool)) -> Sent;
         finish_batch();
         next_in_line() -> Option<Qpn>;
         end_turn();
+        leave();
         tick(now: Duration);
         patience(connection: &mut P::Connection, qp: &QueuePair, now: Duration) -> Patience;
         announce_receive(connection: &mut P::Connection);

@@ -48,17 +48,16 @@ pub struct Envelope {
 impl Envelope {
     pub const LENGTH: u32 = size_of::<Self>() as u32;
 
-    pub fn new(cached: &CachedRoute, path: &Path, packet: &Packet<'_>) -> Self {
+    #[inline(never)]
+    fn new(cached: &CachedRoute, path: &Path, transport_length: u16) -> Self {
         let (sgid, dgid) = cached.route.gids.unwrap_or_default();
-        // The BTH, the DETH, any immediate data and the ICRC surround the padded payload.
-        let around = 24 + 4 * u32::from(packet.header.extra != wire::packet::Extra::None);
         let grh = Grh {
             sgid,
             dgid,
             traffic_class: path.traffic_class,
             flow_label: path.flow_label,
             hop_limit: path.hop_limit.max(1),
-            transport_length: (packet.length.next_multiple_of(4) + around) as u16,
+            transport_length,
         };
         let (grh, service_level) = match cached.link {
             LinkKind::Roce => (grh.to_ip_bytes(), Origin::roce_service_level(dgid)),
@@ -94,6 +93,23 @@ impl Envelope {
     }
 }
 
+/// The envelope of a port's last datagram, which the next is likely to share.
+#[derive(Default)]
+pub struct LastEnvelope(Option<((Path, u16), Envelope)>);
+
+impl LastEnvelope {
+    #[inline(always)]
+    pub fn of(&mut self, route: &CachedRoute, path: &Path, packet: &Packet<'_>) -> &Envelope {
+        // The BTH, the DETH, any immediate data and the ICRC surround the padded payload.
+        let around = 24 + 4 * u32::from(packet.header.extra != wire::packet::Extra::None);
+        let wanted = (*path, (packet.length.next_multiple_of(4) + around) as u16);
+        if self.0.as_ref().is_some_and(|(last, _)| *last != wanted) {
+            self.0 = None;
+        }
+        &self.0.get_or_insert_with(|| (wanted, Envelope::new(route, path, wanted.1))).1
+    }
+}
+
 #[inline(always)]
 fn emit(header: &Header, slot: &mut [u8; SLOT_BYTES]) -> usize {
     match slot.first_chunk_mut() {
@@ -125,12 +141,13 @@ pub fn is_urgent(packet: &Packet<'_>) -> bool {
 pub fn send_connected(link: &mut Link, packet: &Packet<'_>, source: SourceTag) -> bool {
     let (memory, label) =
         (link.home.memory, Label { tag: source.0, kind: CONNECTED, detail: packet.mtu.code() });
-    let body = (packet.length, |body: &mut [u8]| memory.gather(packet.payload, body));
     let pushed = link.outbox.push(
         (label, is_urgent(packet)),
         #[inline(always)]
         |slot| emit(packet.header, slot),
-        body,
+        packet.length,
+        #[inline(always)]
+        |body| memory.gather(packet.payload, body),
     );
     announce(link, pushed, !is_urgent(packet))
 }
@@ -142,12 +159,14 @@ pub fn send_loan(
     loan: Loan,
     source: SourceTag,
 ) -> bool {
-    let body = (size_of::<Loan>() as u32, |body: &mut [u8]| body.copy_from_slice(loan.as_bytes()));
+    let (length, body) =
+        (size_of::<Loan>() as u32, |body: &mut [u8]| body.copy_from_slice(loan.as_bytes()));
     let label = Label { tag: source.0, kind: LOAN, detail: mtu.code() };
-    let pushed = link.outbox.push((label, false), |slot| emit(&header, slot), body);
+    let pushed = link.outbox.push((label, false), |slot| emit(&header, slot), length, body);
     announce(link, pushed, true)
 }
 
+#[inline(always)]
 pub fn send_datagram(link: &mut Link, packet: &Packet<'_>, envelope: &Envelope) -> bool {
     let (memory, label) = (link.home.memory, Label { kind: DATAGRAM, ..Label::default() });
     let fill = |body: &mut [u8]| {
@@ -159,7 +178,8 @@ pub fn send_datagram(link: &mut Link, packet: &Packet<'_>, envelope: &Envelope) 
         (label, false),
         #[inline(always)]
         |slot| emit(packet.header, slot),
-        (Envelope::LENGTH + packet.length, fill),
+        Envelope::LENGTH + packet.length,
+        fill,
     );
     announce(link, pushed, true)
 }
@@ -177,7 +197,7 @@ pub fn send_region_gone(link: &mut Link) {
 }
 
 fn send_hint(link: &mut Link, label: Label) {
-    let pushed = link.outbox.push((label, true), |_| 0, (0, |_: &mut [u8]| ()));
+    let pushed = link.outbox.push((label, true), |_| 0, 0, |_| ());
     announce(link, pushed, true);
 }
 

@@ -5,10 +5,10 @@ use super::link::{Link, has_reached};
 use super::links::{Links, Target};
 use super::peer::Peer;
 use super::{loans, shortcut};
-use crate::accounts::{Accounts, SHARE_OF_THE_LOCK};
+use crate::accounts::Accounts;
 use crate::routes::CachedRoute;
 use device::causes::{self, Finding};
-use device::{Ends, Error, Notes, Result, Seen};
+use device::{Allowance, Ends, Error, Notes, Result, Seen};
 use protocol::NodeId;
 use shm::ring::SLOTS;
 use std::sync::atomic::Ordering::Relaxed;
@@ -23,7 +23,7 @@ pub struct Hop {
     source: SourceTag,
     meter: u16,
     /// Where the peer was last found.
-    target: Option<Target>,
+    pub target: Option<Target>,
     /// How many frames its link had carried when the queue pair last sent one.
     pub sent_upto: u32,
     /// For the PSN that has timed out: how far the inbox must be read before that counts.
@@ -45,8 +45,7 @@ impl Hop {
     }
 
     /// The peer, if it exists.
-    #[inline(always)]
-    pub fn target(&mut self, links: &mut Links) -> Option<Target> {
+    pub fn find_target(&mut self, links: &mut Links) -> Option<Target> {
         if self.target.as_ref().is_none_or(|target| links.to(target).is_none()) {
             self.look_again(links)?;
         }
@@ -135,8 +134,10 @@ pub fn is_paused(link: &Link, target: &Target) -> bool {
 
 pub struct HopCarrier<'a> {
     pub hop: &'a Hop,
-    pub target: Target,
+    /// The peer's place in its owner's table.
+    pub index: u32,
     pub link: &'a mut Link,
+    pub allowance: &'a mut Allowance,
     pub accounts: &'a mut Accounts,
     /// The queue pair need not wait behind the link's line.
     pub is_first: bool,
@@ -151,17 +152,17 @@ impl Carrier for HopCarrier<'_> {
 
     #[inline(always)]
     fn loan_burst(&self, key: Key, length: u32, mtu: Mtu) -> Option<u32> {
-        loans::is_wanted(self.link, key, length).then(|| mtu.packets(SHARE_OF_THE_LOCK))
+        loans::is_wanted(self.link, key, length).then(|| mtu.packets(Allowance::BYTES))
     }
 
     #[inline(always)]
     fn send(&mut self, packet: &Packet<'_>) -> bool {
-        if !(frames::is_urgent(packet) || self.is_first && self.accounts.may_copy()) {
+        if !(frames::is_urgent(packet) || self.is_first && !self.allowance.is_spent()) {
             return false;
         }
         let taken = match packet.lent_under {
             None => {
-                self.accounts.note_copied(packet.length);
+                self.allowance.spend(packet.length);
                 frames::send_connected(self.link, packet, self.hop.source)
             }
             Some(key) => {
@@ -181,20 +182,19 @@ impl Carrier for HopCarrier<'_> {
         // Waiting would hide that the responder has too few read slots.
         let is_served = |seen: Seen<'_>| depth <= seen.summary.responder_depth.into();
         shortcut::outruns_the_ring(self.link, remote.key, length)
-            && self.link.peer.qp(self.target.index).and_then(Seen::in_record).is_some_and(is_served)
+            && self.link.peer.qp(self.index).and_then(Seen::in_record).is_some_and(is_served)
     }
 
     #[inline]
     fn take_shortcut(&mut self, request: &Shortcut<'_>) -> Option<u32> {
         let (accounts, meter, mtu) =
             (&mut *self.accounts, self.hop.meter, request.qp.attributes().path_mtu);
-        if !accounts.may_copy() && request.length > 0 {
+        if self.allowance.is_spent() && request.length > 0 {
             return Some(request.copied);
         }
-        let outcome =
-            shortcut::take(self.link, accounts, (self.target.index, self.hop.source), request);
+        let outcome = shortcut::take(self.link, accounts, (self.index, self.hop.source), request);
         let copied = outcome.map_err(|decline| accounts.count(decline.counter())).ok()?;
-        accounts.note_copied(copied - request.copied);
+        self.allowance.spend(copied - request.copied);
         if copied == request.length {
             let reads = request.needed == Access::REMOTE_READ;
             accounts.count(Counter::Shortcut);

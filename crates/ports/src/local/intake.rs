@@ -5,8 +5,8 @@ use super::frames::{self, Content, Loan};
 use super::link::Link;
 use super::links::Links;
 use super::loans::Borrowing;
-use crate::accounts::{Accounts, SHARE_OF_THE_LOCK};
-use device::{Delivery, Look, Sink};
+use crate::accounts::Accounts;
+use device::{Allowance, Delivery, Look, Sink};
 use protocol::DeviceDescription;
 use shm::ring::Frame;
 use transport::{Arrival, Payload, SourceTag, Span};
@@ -57,8 +57,8 @@ impl<S: Sink> Intake<'_, S> {
             };
             if has_moved {
                 moved = true;
-                links.activate(id);
-                if bytes >= SHARE_OF_THE_LOCK as usize {
+                link.note_use();
+                if bytes >= Allowance::BYTES as usize {
                     links.active.rotate_left(position + 1);
                     break;
                 }

@@ -18,6 +18,9 @@ use std::sync::Arc;
 use std::time::Duration;
 use wire::Qpn;
 
+/// After this many idle ticks the peer is asked to post news, and after one more the link rests.
+const UNWATCHED: u8 = 3;
+const RESTING: u8 = UNWATCHED + 1;
 /// A polling peer takes a frame well within this. After it, the peer's engine thread is woken.
 const NUDGE_AFTER: Duration = Duration::from_micros(20);
 /// While a datagram waits for a peer that takes nothing, this is how often to ask why.
@@ -52,7 +55,7 @@ pub struct Link {
     stall: (u32, Option<Duration>),
     datagram_wait: Option<DatagramWait>,
     /// How many ticks have passed since the link was last used.
-    pub idle_ticks: u8,
+    idle_ticks: u8,
     /// Frames have been taken since the last answer; and the peer waited for their room.
     pub has_batch: bool,
     pub owes_wake_up: bool,
@@ -159,6 +162,33 @@ impl Link {
             }
         }
         inbox.chunks.is_some()
+    }
+
+    /// Returns whether it has been resting until now.
+    #[inline(always)]
+    pub fn note_use(&mut self) -> bool {
+        self.idle_ticks != 0 && self.watch()
+    }
+
+    /// Tells the peer that it need post no news. Returns whether the link has been resting.
+    #[inline(never)]
+    pub fn watch(&mut self) -> bool {
+        if let Some(channel) = self.inbound().filter(|channel| !channel.ring.is_watched()) {
+            channel.ring.set_watched(true);
+        }
+        std::mem::take(&mut self.idle_ticks) >= RESTING
+    }
+
+    /// Returns whether it is still active.
+    pub fn note_tick(&mut self) -> bool {
+        let has_frames = self.inbox.as_ref().is_some_and(|inbox| inbox.has_frames(1));
+        // A pool's chunks come back only while their link is looked at.
+        let is_busy = has_frames || self.outbox.may_have_backlog() || !self.line.is_empty();
+        self.idle_ticks = if is_busy { 1 } else { self.idle_ticks + 1 };
+        if let Some(channel) = self.inbound().filter(|_| self.idle_ticks == UNWATCHED) {
+            channel.ring.set_watched(false);
+        }
+        self.idle_ticks < RESTING
     }
 
     /// Makes sure that the peer's next look takes in this channel.

@@ -17,10 +17,6 @@ use std::sync::Arc;
 use std::time::Duration;
 use wire::Qpn;
 
-/// After this many idle ticks the peer is asked to post news, and after one more the link rests.
-const UNWATCHED: u8 = 3;
-const RESTING: u8 = UNWATCHED + 1;
-
 /// Holds until its peer departs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LinkId(usize);
@@ -77,7 +73,9 @@ impl Links {
 
     #[inline(always)]
     pub fn for_each_active(&mut self, mut visit: impl FnMut(&mut Link)) {
-        self.active.iter().for_each(|id| visit(&mut self.links[id.0]));
+        for id in &self.active {
+            visit(&mut self.links[id.0]);
+        }
     }
 
     /// A target's link, unless its member has departed.
@@ -86,10 +84,22 @@ impl Links {
         self.links.get_mut(target.link.0).filter(|link| link.station == target.station)
     }
 
+    /// The same, for sending on.
+    #[inline(always)]
+    pub fn use_link(&mut self, target: &Target) -> Option<&mut Link> {
+        let link =
+            self.links.get_mut(target.link.0).filter(|link| link.station == target.station)?;
+        if link.note_use() {
+            self.active.push(target.link);
+        }
+        Some(link)
+    }
+
     /// The member on `node` that owns `qpn`, and the QP's place in that member's table.
     #[inline(always)]
     pub fn owner_of(&self, qpn: Qpn, node: NodeId) -> Option<(MemberId, u32)> {
-        let owner = self.home.fabric.owner(QpBlock::of(qpn)).filter(|owner| owner.node == node)?;
+        let owner =
+            self.home.tables.fabric.owner(QpBlock::of(qpn)).filter(|owner| owner.node == node)?;
         Some((owner.member, QpBlock::index(qpn, owner.ordinal.into())))
     }
 
@@ -165,7 +175,9 @@ impl Links {
         match known.map_or_else(|| self.accept(place), |link| Ok(Some(link))) {
             Ok(Some(link)) => {
                 self.unmapped.retain(|&other| other != place);
-                self.watch(link);
+                if self[link].watch() {
+                    self.active.push(link);
+                }
             }
             Ok(None) => self.unmapped.retain(|&other| other != place),
             Err(error) => self.put_off(place, &error),
@@ -204,19 +216,8 @@ impl Links {
     /// A link is in use.
     #[inline(always)]
     pub fn activate(&mut self, id: LinkId) {
-        if self[id].idle_ticks != 0 {
-            self.watch(id);
-        }
-    }
-
-    #[inline(never)]
-    fn watch(&mut self, id: LinkId) {
-        let link = &mut self.links[id.0];
-        if std::mem::take(&mut link.idle_ticks) >= RESTING {
+        if self[id].note_use() {
             self.active.push(id);
-        }
-        if let Some(channel) = link.inbound().filter(|channel| !channel.ring.is_watched()) {
-            channel.ring.set_watched(true);
         }
     }
 
@@ -256,14 +257,7 @@ impl Links {
             if link.check_on_peer(now) {
                 self.dismissed.extend(link.line.drain(..));
             }
-            let has_frames = link.inbox.as_ref().is_some_and(|inbox| inbox.has_frames(1));
-            // A pool's chunks come back only while their link is looked at.
-            let is_busy = has_frames || link.outbox.may_have_backlog() || !link.line.is_empty();
-            link.idle_ticks = if is_busy { 1 } else { link.idle_ticks + 1 };
-            if let Some(channel) = link.inbound().filter(|_| link.idle_ticks == UNWATCHED) {
-                channel.ring.set_watched(false);
-            }
-            link.idle_ticks < RESTING
+            link.note_tick()
         });
     }
 

@@ -4,19 +4,18 @@ use device::{Found, KeyTable};
 use protocol::MemberId;
 use rustix::io::Result;
 use shm::{Arena, Board, Record, Segment, Table};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 use wire::Key;
 
 pub struct Peer {
-    pub board: Arc<Segment<Board>>,
+    pub board: Segment<Board>,
     qps: Table<Record>,
     keys: Table<Record>,
 }
 
 impl Peer {
     pub fn map(arena: &Arena, member: MemberId) -> Result<Self> {
-        let board = Arc::new(arena.board(member)?);
+        let board = arena.board(member)?;
         Ok(Self { board, qps: arena.qp_records(member), keys: arena.key_records(member) })
     }
 

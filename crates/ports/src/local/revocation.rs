@@ -2,11 +2,10 @@
 
 use super::link::Link;
 use shm::{Board, Channel, Holding, Segment, Withdrawn};
-use std::sync::Arc;
 
 pub struct RunningCopy {
-    channel: Arc<Segment<Channel>>,
-    board: Arc<Segment<Board>>,
+    channel: Segment<Channel>,
+    board: Segment<Board>,
     holding: Holding,
 }
 

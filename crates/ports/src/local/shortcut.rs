@@ -7,8 +7,8 @@ use super::copier::{self, WORTH_A_WAKE_UP, WORTH_SHARING, execute_atomic};
 use super::link::Link;
 use super::peer::Peer;
 use crate::accelerations::Setting;
-use crate::accounts::{Accounts, SHARE_OF_THE_LOCK};
-use device::{Found, Seen};
+use crate::accounts::Accounts;
+use device::{Allowance, Found, Seen};
 use os::memory::ProgramMemory;
 use shm::{Attention, Direction, Subject};
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -94,14 +94,14 @@ pub fn take(
         return Err(Decline::SwitchedOff);
     }
     link.peer.map_keys().map_err(|_| Decline::OutOfReach)?;
-    let is_in_step = link.peer.board.epoch.load(Acquire) == home.fabric.epoch();
+    let is_in_step = link.peer.board.epoch.load(Acquire) == home.tables.fabric.epoch();
     let lease =
         &link.inbox.as_ref().filter(|_| is_in_step).ok_or(Decline::NotInStep)?.channel().lease;
     let identity = &link.peer.board.identity;
     let thread = identity.thread().ok_or(Decline::NotAdmitted)?;
     let Grant { seen, found, target } = admit(&link.peer, index, request, source)?;
 
-    let bytes = request.copied..request.length.min(request.copied + SHARE_OF_THE_LOCK);
+    let bytes = request.copied..request.length.min(request.copied + Allowance::BYTES);
     let mut piece = Spans::new();
     let local = if bytes.len() == request.length as usize {
         request.local

@@ -149,9 +149,17 @@ impl Network {
         self.outlet.flush();
     }
 
-    /// Sends what must not wait for the next poll. Returns whether an ACK is still owed.
+    /// Sends what must not wait for the next poll.
     #[inline]
-    pub fn leave(&mut self) -> bool {
-        self.outlet.leave()
+    pub fn leave(&mut self) {
+        if self.outlet.is_urgent {
+            self.outlet.pay_ack();
+            self.outlet.flush();
+        }
+    }
+
+    #[inline]
+    pub fn owes_ack(&self) -> bool {
+        self.outlet.owes_ack()
     }
 }

@@ -99,13 +99,8 @@ impl Outlet {
         }
     }
 
-    /// Returns whether an ACK is still owed.
     #[inline]
-    pub fn leave(&mut self) -> bool {
-        if self.is_urgent {
-            self.pay_ack();
-            self.flush();
-        }
+    pub fn owes_ack(&self) -> bool {
         self.owed.is_some()
     }
 

@@ -87,14 +87,20 @@ impl Batch {
         for &index in &self.copied {
             self.sges[index].address += self.copies.as_ptr().expose_provenance() as u64;
         }
-        let mut sender = qp.adapter()?.sender(qp.handle)?;
-        // Posting checks the first one in time.
-        for ((request, part), earlier) in self.requests.iter().zip(0..).skip(1) {
-            sender.check(request, &self.sges[part.clone()], earlier)?;
-        }
-        self.requests
-            .drain(..)
-            .try_for_each(|(request, part)| sender.post(request, &self.sges[part]))
+        qp.adapter()?.send(
+            qp.handle,
+            #[inline(always)]
+            |mut sender| {
+                // Posting checks the first one in time.
+                for ((request, part), earlier) in self.requests.iter().zip(0..).skip(1) {
+                    sender.check(request, &self.sges[part.clone()], earlier)?;
+                }
+                for (request, part) in &self.requests {
+                    sender.post(*request, &self.sges[part.clone()])?;
+                }
+                Ok(())
+            },
+        )
     }
 }
 

@@ -7,7 +7,7 @@ use super::queue_pairs::Qp;
 use super::shared_queues::Srq;
 use super::windows::posted_binding;
 use abi::*;
-use device::{Error, Receiver, Result};
+use device::{Error, Receiver, Result, Sender};
 use libc::c_int;
 use runtime::Member;
 use transport::{Action, Datagram, QpKind, SendFlags, SendRequest, Sge, Target, limits};
@@ -58,7 +58,11 @@ pub unsafe fn datagram(to: DatagramTarget) -> Result<Target> {
 /// # Safety
 /// The members that the opcode and the QP's type call for must be valid.
 #[inline(always)]
-unsafe fn from_c(c: &ibv_send_wr, kind: QpKind) -> Result<SendRequest> {
+unsafe fn post(
+    sender: &mut Sender<'_, Member>,
+    c: &ibv_send_wr,
+    (opcode, kind): (u32, QpKind),
+) -> Result {
     #[cold]
     fn unknown(opcode: u32) -> Error {
         invalid(format!("ibv_post_send takes no opcode {opcode}"))
@@ -67,7 +71,7 @@ unsafe fn from_c(c: &ibv_send_wr, kind: QpKind) -> Result<SendRequest> {
     unsafe {
         let rdma = || remote(c.wr.rdma.rkey, c.wr.rdma.remote_addr);
         let atomic = || remote(c.wr.atomic.rkey, c.wr.atomic.remote_addr);
-        let action = match c.opcode {
+        let action = match opcode {
             IBV_WR_SEND => Action::Send(Extra::None),
             IBV_WR_SEND_WITH_IMM => Action::Send(immediate(c.imm_data)),
             IBV_WR_SEND_WITH_INV => Action::Send(Extra::Invalidate(Key(c.imm_data))),
@@ -92,8 +96,17 @@ unsafe fn from_c(c: &ibv_send_wr, kind: QpKind) -> Result<SendRequest> {
             (QpKind::XrcReceive, _) => return Err(invalid("an XRC_RECV QP has no send queue")),
             _ => Target::Peer,
         };
-        Ok(SendRequest { id: c.wr_id, flags: send_flags(c.send_flags), action, target })
+        let request = SendRequest { id: c.wr_id, flags: send_flags(c.send_flags), action, target };
+        sender.post(request, sges(c.sg_list, c.num_sge as usize)?)
     }
+}
+
+/// # Safety
+/// As for [`post`].
+#[inline(never)]
+unsafe fn post_any(mut sender: Sender<'_, Member>, c: &ibv_send_wr, kind: QpKind) -> Result {
+    // SAFETY: the caller's promise.
+    unsafe { post(&mut sender, c, (c.opcode, kind)) }
 }
 
 /// Runs `post`, which advances through a list, and tells the caller where it failed.
@@ -120,12 +133,29 @@ pub unsafe extern "C" fn post_send(
     // SAFETY: the list and all that it names are valid during the call.
     unsafe {
         post_list("ibv_post_send", list, bad, |next| {
-            let mut sender = qp.adapter()?.sender(qp.handle)?;
-            while let Some(c) = next.as_ref() {
-                sender.post(from_c(c, qp.kind)?, sges(c.sg_list, c.num_sge as usize)?)?;
-                *next = c.next;
-            }
-            Ok(())
+            qp.adapter()?.send(
+                qp.handle,
+                #[inline(always)]
+                |mut sender| {
+                    while let Some(c) = next.as_ref() {
+                        // The usual requests each get code of their own, in which little is left to decide.
+                        match (c.opcode, qp.kind) {
+                            (IBV_WR_SEND, QpKind::Rc) => {
+                                post(&mut sender, c, (IBV_WR_SEND, QpKind::Rc))
+                            }
+                            (IBV_WR_RDMA_WRITE, QpKind::Rc) => {
+                                post(&mut sender, c, (IBV_WR_RDMA_WRITE, QpKind::Rc))
+                            }
+                            (IBV_WR_SEND, QpKind::Ud) => {
+                                post(&mut sender, c, (IBV_WR_SEND, QpKind::Ud))
+                            }
+                            _ => post_any(sender.reborrow(), c, qp.kind),
+                        }?;
+                        *next = c.next;
+                    }
+                    Ok(())
+                },
+            )
         })
     }
 }
@@ -150,7 +180,11 @@ pub unsafe extern "C" fn post_recv(
     // SAFETY: the pointers are the caller's.
     unsafe {
         post_list("ibv_post_recv", list, bad, |next| {
-            post_receives(qp.adapter()?.receiver(qp.handle)?, next)
+            qp.adapter()?.receive(
+                qp.handle,
+                #[inline(always)]
+                |receiver| post_receives(receiver, next),
+            )
         })
     }
 }
@@ -163,7 +197,11 @@ pub unsafe extern "C" fn post_srq_recv(
     // SAFETY: the pointers are the caller's.
     unsafe {
         post_list("ibv_post_srq_recv", list, bad, |next| {
-            post_receives(srq.adapter()?.shared_receiver(&srq.queue)?, next)
+            srq.adapter()?.receive_shared(
+                &srq.queue,
+                #[inline(always)]
+                |receiver| post_receives(receiver, next),
+            )
         })
     }
 }

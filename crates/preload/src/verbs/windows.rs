@@ -61,7 +61,7 @@ pub unsafe extern "C" fn bind_mw(
         let action = unsafe { binding(window, key, &wanted.bind_info) }?;
         let flags = send_flags(wanted.send_flags);
         let request = SendRequest { id: wanted.wr_id, flags, action, target: qp.default_target() };
-        qp.adapter()?.sender(qp.handle)?.post(request, &[])?;
+        qp.adapter()?.send(qp.handle, |mut sender| sender.post(request, &[]))?;
         member!(window, rkey).set(key);
         Ok(())
     })

@@ -80,7 +80,8 @@ impl Shared {
                 (&self.page.ring, &self.page.chunks, &self.pool),
                 (Label::default(), true),
                 head,
-                body,
+                body.0,
+                body.1,
             )
         }
     }

@@ -26,7 +26,7 @@ impl Machine {
 }
 
 impl Device for Machine {
-    fn region(&self, key: Key) -> Option<Region> {
+    fn region(&mut self, key: Key) -> Option<Region> {
         let (access, length) = (Access::WRITING | Access::REMOTE_READ, self.memory.len() as u64);
         let kind = RegionKind::Memory;
         (key == KEY).then_some(Region {
