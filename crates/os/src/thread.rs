@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use crate::process::read_start;
-use rustix::thread::{CpuSet, gettid, sched_setaffinity};
+use rustix::thread::{CpuSet, gettid, sched_getcpu, sched_setaffinity};
 use std::cell::Cell;
 use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::{Relaxed, Release};
@@ -48,10 +48,7 @@ pub fn stand_for(word: &'static AtomicU32) {
 /// may spin on that CPU for ever. Also asks for short time slices, with which a woken thread need not
 /// wait behind one that polls; kernels before 6.12 ignore that.
 pub fn schedule_freely() {
-    // The kernel cuts this down to the CPUs of the cgroup.
-    let mut all = CpuSet::new();
-    (0..CpuSet::MAX_CPU).for_each(|cpu| all.set(cpu));
-    let _ = sched_setaffinity(None, &all);
+    unpin();
 
     let size = size_of::<libc::sched_attr>() as u32;
     // SAFETY: the structure is plain numbers, and both calls are told its size.
@@ -63,6 +60,26 @@ pub fn schedule_freely() {
             libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
         }
     }
+}
+
+/// Moves the calling thread to a CPU and keeps it there. Returns false if it may not run there.
+pub fn pin_to(cpu: usize) -> bool {
+    let mut only = CpuSet::new();
+    only.set(cpu);
+    sched_setaffinity(None, &only).is_ok()
+}
+
+pub fn unpin() {
+    // The kernel cuts this down to the CPUs of the cgroup.
+    let mut all = CpuSet::new();
+    (0..CpuSet::MAX_CPU).for_each(|cpu| all.set(cpu));
+    let _ = sched_setaffinity(None, &all);
+}
+
+/// The calling thread's CPU, unless it has a priority with which it could keep others off that.
+pub fn shareable_cpu() -> Option<usize> {
+    // SAFETY: the call has no pointers.
+    (unsafe { libc::sched_getscheduler(0) } == libc::SCHED_OTHER).then(sched_getcpu)
 }
 
 /// The calling thread's id. `era` must differ after a fork, which outdates the cached one.

@@ -96,7 +96,12 @@ pub fn pass_cpu_on() {
 /// Waking a thread on an idle CPU is slow, so lingering pays there. Beside a thread that keeps its
 /// CPU a yield costs a time slice, while a sleeper gets the CPU back at once.
 pub fn end_of_lingering(time: Duration, moment: Duration) -> Duration {
-    if time < YIELDS.get().crowded_until { time } else { time + moment }
+    if is_crowded(time) { time } else { time + moment }
+}
+
+/// Whether a greedy thread has lately taken the calling thread's CPU.
+pub fn is_crowded(time: Duration) -> bool {
+    time < YIELDS.get().crowded_until
 }
 
 /// Repeats `attempt` for a moment, in the hope of sparing the caller a sleep.

@@ -100,6 +100,8 @@ struct Duty {
     quiet_ticks: u32,
     /// The count of the program's turns that the engine last saw, and when that was.
     turns_seen: (u32, Duration),
+    /// When the program was last found to be polling.
+    polled_at: Duration,
     /// Until then, packets from the network wake the engine even while the program polls.
     doubts_until: Duration,
 }
@@ -116,6 +118,7 @@ impl Duty {
             next_tick: Duration::ZERO,
             quiet_ticks: 0,
             turns_seen: (0, Duration::ZERO),
+            polled_at: Duration::ZERO,
             doubts_until: Duration::ZERO,
         }
     }
@@ -153,6 +156,12 @@ impl Duty {
 
     /// Something may have happened that only the next few ticks will find.
     fn take_over(&mut self, time: Duration, linger: Duration) {
+        // On a busy machine, a peer's ring tends to wake this thread on that peer's CPU. The
+        // program's own is better, since the two never have work at once.
+        let cpu = self.adapter.pulse(self.adapter.shard_of(self.lane)).program_cpu();
+        if let Some(cpu) = cpu.filter(|_| wait::is_crowded(time) && time < self.polled_at + DOUBT) {
+            memory::visit(cpu);
+        }
         self.quiet_ticks = 0;
         self.begin_serving(time, linger);
     }
@@ -202,7 +211,7 @@ impl Duty {
     }
 
     fn watch(&mut self, time: Duration) {
-        self.turns_seen = (self.turns(), time);
+        (self.turns_seen, self.polled_at) = ((self.turns(), time), time);
         self.next_tick =
             time + self.adapter.pulse(self.adapter.shard_of(self.lane)).tick_interval();
         self.next_look = Some(self.next_tick);

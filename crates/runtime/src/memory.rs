@@ -3,8 +3,8 @@
 use crate::huge_pages::HugePagePromoter;
 use device::{Found, Memory};
 use os::memory::{AddressSpace, ProgramMemory};
+use os::thread::{pin_to, unpin};
 use ports::{Setting, execute_atomic};
-use rustix::thread::{CpuSet, sched_setaffinity};
 use std::cell::Cell;
 use std::ops::Range;
 use transport::{AtomicOperation, Span};
@@ -24,7 +24,14 @@ thread_local!(static STEERING: Cell<Steering> = const { Cell::new(Steering::Forb
 /// Lets DMA handles move the calling thread, and frees it from the CPU that one has named.
 pub fn steer_freely() {
     if matches!(STEERING.replace(Steering::Free), Steering::HeldTo(_)) {
-        os::thread::schedule_freely();
+        unpin();
+    }
+}
+
+/// Moves the calling thread to a CPU, without holding it there, unless a DMA handle has a say.
+pub fn visit(cpu: usize) {
+    if STEERING.get() == Steering::Free && cpu != rustix::thread::sched_getcpu() && pin_to(cpu) {
+        unpin();
     }
 }
 
@@ -72,13 +79,11 @@ impl Memory for ShardMemory {
     }
 
     fn steer_to(&mut self, cpu: u16) {
-        if ![Steering::Forbidden, Steering::HeldTo(cpu)].contains(&STEERING.get()) {
-            let mut only = CpuSet::new();
-            only.set(cpu.into());
-            // It is a hint: if the CPU has gone, the data is placed anyway.
-            if sched_setaffinity(None, &only).is_ok() {
-                STEERING.set(Steering::HeldTo(cpu));
-            }
+        // It is a hint: if the CPU has gone, the data is placed anyway.
+        if ![Steering::Forbidden, Steering::HeldTo(cpu)].contains(&STEERING.get())
+            && pin_to(cpu.into())
+        {
+            STEERING.set(Steering::HeldTo(cpu));
         }
     }
 

@@ -25,6 +25,8 @@ pub struct Pulse {
     /// How many timers the last tick looked at.
     timers: AtomicU32,
     tick_is_due: AtomicBool,
+    /// One more than the CPU on which the program has last ticked, if that is one to share.
+    cpu: AtomicUsize,
     threads: Threads,
 }
 
@@ -67,6 +69,7 @@ impl Pulse {
         raise(&self.turns);
         if self.tick_is_due.load(Relaxed) && self.tick_is_due.swap(false, Relaxed) {
             self.tick(shard, os::thread::now());
+            self.cpu.store(os::thread::shareable_cpu().map_or(0, |cpu| cpu + 1), Relaxed);
         }
         shard.progress(Look::Passing)
     }
@@ -110,6 +113,10 @@ impl Pulse {
         !shard.has_armed_cqs()
             || self.has_brief_waiter()
             || self.vain_since_arming.load(Relaxed) >= POLLS_AFTER_ARMING
+    }
+
+    pub fn program_cpu(&self) -> Option<usize> {
+        self.cpu.load(Relaxed).checked_sub(1)
     }
 
     /// Has the program's next turn tick.
