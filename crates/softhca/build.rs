@@ -12,12 +12,13 @@ use std::{env, fs};
 /// rdma-core renames its private version node every few releases; v65 has number 65.
 const PRIVATE_VERSIONS: std::ops::RangeInclusive<u32> = 25..=80;
 
-const SOURCES: [&str; 12] = [
+const SOURCES: [&str; 13] = [
     "Cargo.lock",
     "Cargo.toml",
     "crates/abi",
     "crates/device",
     "crates/os",
+    "crates/pinning",
     "crates/ports",
     "crates/preload",
     "crates/protocol",

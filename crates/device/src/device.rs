@@ -291,8 +291,8 @@ impl<H: Host> Device<H> {
     fn finish(&self, Leftovers { revocations, chores }: Leftovers<H>) -> Result {
         revocations.into_iter().for_each(Revocation::wait);
         chores.into_iter().try_for_each(|chore| match chore {
-            Chore::Persist(lane, qpn, memory) => {
-                self.host().persist(memory);
+            Chore::Persist(lane, qpn, parts) => {
+                parts.into_iter().for_each(|part| self.host().persist(part));
                 let shard = &mut *self.lock(lane)?;
                 if let Some(qp) = shard.queues.qps.get(qpn) {
                     qp.core.note_persisted();

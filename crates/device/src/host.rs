@@ -7,9 +7,10 @@ use crate::port::Port;
 use protocol::{DeviceDescription, Lane, QpBlock, Subscription};
 use shm::{FabricPage, KeyHeader, Record};
 use std::ops::Range;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 use transport::{AtomicOperation, Span};
-use wire::{Address, Counter};
+use wire::{Address, Counter, Pin};
 
 /// Where a device reads the fabric's epoch, and publishes its queue pairs and keys.
 #[derive(Clone, Copy)]
@@ -56,8 +57,13 @@ pub trait Host: Send + Sync + Sized + 'static {
     fn subscribe(&self, subscription: Subscription) -> Result;
     fn unsubscribe(&self, subscription: Subscription);
 
-    /// Checks that memory can be registered, and says whether it lies in one shared mapping.
-    fn examine(&self, memory: Range<u64>, write: bool) -> Result<bool>;
+    /// Checks that memory can be registered, and keeps its pages. Also says whether it lies in one
+    /// shared mapping.
+    fn pin(&self, memory: Range<u64>, write: bool) -> Result<(Pin, bool)>;
+    /// Has `notice` say from now on whether the pin has been displaced: 1 if so, and 0 if not.
+    fn watch_pin(&self, pin: Pin, notice: &'static AtomicU64);
+    /// Like the last, it takes [`Pin::NONE`] too.
+    fn unpin(&self, pin: Pin);
     /// Faults pages in ahead of their use.
     fn prefetch(&self, memory: Range<u64>, write: bool);
     /// Writes pages back to the file that they map, if any.
@@ -72,8 +78,10 @@ pub trait Memory: Send {
     fn has_vanished(&self, span: Span) -> bool;
     /// Hears of long transfers. Returns how many huge pages it has asked for.
     fn note_traffic(&mut self, region: &Found<'_>, span: Span) -> u32;
+    /// Adds the addresses that some of a pin's memory has now.
+    fn locate(&mut self, pin: Pin, memory: Range<u64>, found: &mut Vec<Range<u64>>);
     fn steer_to(&mut self, cpu: u16);
     fn place(&mut self, bytes: &[u8], spans: &[Span]);
     fn fetch(&mut self, span: Span, bytes: &mut [u8]);
-    fn atomic(&mut self, address: u64, operation: AtomicOperation) -> u64;
+    fn atomic(&mut self, word: Span, operation: AtomicOperation) -> u64;
 }

@@ -1,9 +1,10 @@
 //! A device's published keys, which its shards and its peers read alike, without a lock.
 
 use shm::{KeyHeader, Record};
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use transport::{Access, Pd, Region, RegionKind};
-use wire::{Key, Qpn};
+use wire::{Key, Pin, Qpn};
 
 const NAME_MASK: u32 = 0xff_ffff;
 
@@ -69,6 +70,12 @@ impl Found<'_> {
     pub fn is_current(&self) -> bool {
         self.record.stamp() == self.stamp
     }
+
+    /// Whether it is current, and its pages are still at its address. Only then may a peer go there.
+    #[inline(always)]
+    pub fn is_in_place(&self) -> bool {
+        self.is_current() && self.record.flags.load(SeqCst) == 0
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -98,9 +105,10 @@ impl<'a> KeyTable<'a> {
             2 => RegionKind::Window(None),
             _ => RegionKind::Window(Some(Qpn::new((traits >> 32) as u32))),
         };
-        let (pd, access) = (Pd(owner as u32), Access::from_bits_retain((owner >> 32) as u32));
+        let (pd, pin) = (Pd(owner as u32 & NAME_MASK), Pin((owner >> 40) as u32));
+        let access = Access::from_bits_retain(((owner >> 24) as u16).into());
         let cpu = ((traits >> 16) as u16).checked_sub(1);
-        let region = Region { kind, pd, access, iova, length, address, cpu };
+        let region = Region { kind, pd, access, iova, length, address, pin, cpu };
         Some(Found { region, shared: traits & 0x100 != 0, stamp, record })
     }
 
@@ -118,6 +126,11 @@ impl<'a> KeyTable<'a> {
     pub(crate) fn publish(&self, key: Key, publication: u32, region: &Region, shared: bool) {
         let stamp = u64::from(publication) << 32 | u64::from(key.0);
         self.records[self.index(key) as usize].publish(stamp, words(region, shared));
+    }
+
+    /// The word that is not 0 once a region's pin has been displaced.
+    pub(crate) fn notice(&self, key: Key) -> &'a AtomicU64 {
+        &self.records[self.index(key) as usize].flags
     }
 
     pub(crate) fn withdraw(&self, index: u32) {
@@ -160,7 +173,9 @@ fn words(region: &Region, shared: bool) -> [u64; Record::WORDS] {
     };
     let traits =
         kind | u64::from(shared) << 8 | region.cpu.map_or(0, |cpu| u64::from(cpu) + 1) << 16;
-    let owner = u64::from(region.pd.0) | u64::from(region.access.bits()) << 32;
+    let owner = u64::from(region.pd.0)
+        | u64::from(region.access.bits()) << 24
+        | u64::from(region.pin.0) << 40;
     [owner, region.iova, region.length, region.address, traits]
 }
 

@@ -18,7 +18,7 @@ use transport::{
     AtomicOperation, Bind, Completion, Cq, Pd, QpEvent, ReceiveQueue, Region, Slot, Span, Srq,
     SrqBinding, Xrcd,
 };
-use wire::{Counter, Key, Qpn};
+use wire::{Counter, Key, Pin, Qpn};
 
 /// [`Memory::note_traffic`] hears of no shorter transfer.
 const LONG_TRANSFER: u32 = 128 << 10;
@@ -35,7 +35,7 @@ pub enum News {
 /// Work that must not be done under the shard's lock.
 #[derive(Clone, Debug)]
 pub enum Chore {
-    Persist(Lane, Qpn, Range<u64>),
+    Persist(Lane, Qpn, Vec<Range<u64>>),
     /// Waiting until no other shard can be using a key that has been withdrawn.
     AwaitOtherShards,
     Inject(Fault),
@@ -184,7 +184,7 @@ impl<H: Host> transport::Device for Resources<H> {
         self.keys.region(key)
     }
 
-    #[inline]
+    #[inline(always)]
     fn is_accessible(&mut self, span: Span, write: bool) -> bool {
         self.memory.is_accessible(span, write)
     }
@@ -220,12 +220,14 @@ impl<H: Host> transport::Device for Resources<H> {
         self.memory.fetch(span, bytes);
     }
 
-    fn atomic(&mut self, address: u64, operation: AtomicOperation) -> u64 {
-        self.memory.atomic(address, operation)
+    fn atomic(&mut self, word: Span, operation: AtomicOperation) -> u64 {
+        self.memory.atomic(word, operation)
     }
 
-    fn persist(&mut self, qp: Qpn, memory: Range<u64>) {
-        self.news.push(News::Chore(Chore::Persist(self.lane, qp, memory)));
+    fn persist(&mut self, qp: Qpn, pin: Pin, memory: Range<u64>) {
+        let mut parts = Vec::new();
+        self.memory.locate(pin, memory, &mut parts);
+        self.news.push(News::Chore(Chore::Persist(self.lane, qp, parts)));
     }
 
     fn bind(&mut self, bind: &Bind, pd: Pd, qp: Qpn) -> std::result::Result<(), String> {

@@ -1,6 +1,7 @@
 //! The calling process: becoming a daemon, knowing its peers, and trusting no pointer into itself.
 #![allow(unsafe_code)]
 
+use arrayvec::ArrayString;
 use rustix::fd::{AsRawFd, BorrowedFd};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
@@ -91,9 +92,17 @@ unsafe fn copy_through_kernel(from: *const u8, to: *mut u8, length: usize) -> Re
         .map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
 }
 
-/// The first 64 bytes of one of the kernel's files. Unlike `std::fs`, it is no cancellation point.
-pub(crate) fn read_start(path: String) -> Option<String> {
-    let (file, mut text) = (rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty()).ok()?, [0; 64]);
-    let length = rustix::io::read(file, &mut text).ok()?;
-    Some(String::from_utf8_lossy(&text[..length]).into_owned())
+/// The first 64 bytes of one of the kernel's files. Unlike `std::fs`, it allocates nothing and is no
+/// cancellation point.
+pub(crate) fn read_start(path: std::fmt::Arguments<'_>) -> Option<ArrayString<64>> {
+    let (mut name, mut text) = (ArrayString::<128>::new(), [0; 64]);
+    std::fmt::write(&mut name, path).ok()?;
+    let length = rustix::io::read(
+        rustix::fs::open(name.as_str(), OFlags::CLOEXEC, Mode::empty()).ok()?,
+        &mut text,
+    )
+    .ok()?;
+    let mut start = ArrayString::new();
+    text[..length].utf8_chunks().for_each(|chunk| start.push_str(chunk.valid()));
+    Some(start)
 }

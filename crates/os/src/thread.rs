@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use crate::process::read_start;
+use arrayvec::ArrayString;
 use rustix::thread::{CpuSet, gettid, sched_getcpu, sched_setaffinity};
 use std::cell::Cell;
 use std::mem::MaybeUninit;
@@ -95,23 +96,47 @@ pub fn own_id(era: u32) -> u32 {
 /// Tells the calling thread from all others that live, with no system call. It is never 0.
 #[inline(always)]
 pub fn token() -> usize {
-    thread_local!(static ANCHOR: u8 = const { 0 });
-    ANCHOR.with(|anchor| ptr::from_ref(anchor).addr())
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: each thread's control block begins with its own address.
+    unsafe {
+        let block;
+        std::arch::asm!("mov {}, fs:0", out(reg) block, options(pure, nomem, nostack, preserves_flags));
+        block
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    // SAFETY: it cannot fail.
+    unsafe {
+        libc::pthread_self() as usize
+    }
 }
 
 /// Whether a thread is stopped by a signal, a debugger or either version of the cgroup freezer.
 /// All of these take effect between system calls.
 pub fn is_suspended(thread: u32) -> bool {
-    let read = |file| read_start(format!("/proc/{thread}/{file}")).unwrap_or_default();
-    match read("stat").rsplit_once(") ").and_then(|(_, state)| state.chars().next()) {
-        Some('T' | 't') => true,
+    match state_and_place(thread) {
+        (Some('T' | 't'), _) => true,
         // The compiler may have folded the freezer's function into its caller.
-        Some('S' | 'D') => {
-            let place = read("wchan");
+        (Some('S' | 'D'), place) => {
             ["freezer_trap", "refrigerator", "get_signal"].iter().any(|name| place.contains(name))
         }
         _ => false,
     }
+}
+
+/// Whether a thread is surely not in the middle of a copy by system call. It may be asleep in a
+/// signal handler, for instance.
+pub fn is_at_rest(thread: u32) -> bool {
+    // Only a page that another process must supply makes a copy sleep lightly.
+    let awaits_page =
+        |place: &str| ["request_wait", "fuse", "userfault"].iter().any(|name| place.contains(name));
+    matches!(state_and_place(thread), (Some('S'), place) if !awaits_page(&place))
+        || is_suspended(thread)
+}
+
+/// Its letter in `ps`, and the kernel's function in which it sleeps.
+fn state_and_place(thread: u32) -> (Option<char>, ArrayString<64>) {
+    let read = |file| read_start(format_args!("/proc/{thread}/{file}")).unwrap_or_default();
+    (read("stat").rsplit_once(") ").and_then(|(_, state)| state.chars().next()), read("wchan"))
 }
 
 /// Time since some fixed moment.

@@ -4,6 +4,7 @@ use crate::home::Home;
 use crate::routes::CachedRoute;
 use device::Error;
 use os::capture::Capture;
+use pinning::ProgramMemory;
 use protocol::LinkKind;
 use transport::{Packet, Path};
 use wire::Qpn;
@@ -14,7 +15,7 @@ use wire::roce::source_port;
 /// Records a packet of one MTU at most that stays in the fabric.
 #[cold]
 pub fn record_local(
-    home: &Home,
+    (home, memory): (&Home, ProgramMemory),
     capture: &Capture,
     cached: &CachedRoute,
     path: &Path,
@@ -41,7 +42,7 @@ pub fn record_local(
         },
     };
     let mut payload = vec![0; packet.length as usize];
-    home.memory.gather(packet.payload, &mut payload);
+    memory.gather(packet.payload, &mut payload);
     check(home, capture.record(&framing, header, &payload));
 }
 

@@ -2,20 +2,21 @@
 
 use crate::accelerations::Accelerations;
 use crate::routes::RouteTable;
-use device::Tables;
+use device::{Found, KeyTable, Tables};
 use os::capture::Capture;
-use os::memory::ProgramMemory;
+use pinning::ProgramMemory;
 use protocol::{Lane, MemberId, NodeId};
 use rustix::fd::OwnedFd;
 use shm::{Arena, Board, Ledger, Segment};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use wire::Counter;
+use wire::{Counter, Key};
 
 pub struct Home {
     pub member: MemberId,
     pub node: NodeId,
+    /// Each user takes [`another`](ProgramMemory::another).
     pub memory: ProgramMemory,
     pub arena: Arena,
     pub board: &'static Board,
@@ -36,6 +37,11 @@ impl Home {
     #[inline]
     pub fn count(&self, lane: Lane, counter: Counter) {
         self.ledger.counter(lane, counter).add(1);
+    }
+
+    /// One of the member's own.
+    pub fn region(&self, key: Key) -> Option<Found<'static>> {
+        KeyTable::new(self.tables.key_header, self.tables.keys).find(key)
     }
 
     /// Whether everything must travel as packets of one MTU, for capture or faults.

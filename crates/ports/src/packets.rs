@@ -163,7 +163,7 @@ impl Outlets<'_> {
         let home = self.accounts.home;
         // The record must come before that of any answer.
         if let Some(capture) = home.capture.as_ref().filter(|_| records) {
-            record_local(home, capture, route, path, self.qp, packet);
+            record_local((home, self.links.memory), capture, route, path, self.qp, packet);
         }
         for &id in links {
             match packet.datagram {

@@ -292,8 +292,7 @@ impl Port for Router {
     }
 
     fn revoke(&mut self, withdrawn: Withdrawn, running: &mut Vec<RunningCopy>) {
-        running
-            .extend(self.links.iter_mut().filter_map(|link| RunningCopy::revoke(link, withdrawn)));
+        running.extend(self.links.iter_mut().filter_map(|link| link.revoke(withdrawn)));
     }
 
     fn announce_region_gone(&mut self) {

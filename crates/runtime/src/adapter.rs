@@ -42,11 +42,16 @@ impl Adapter {
     }
 
     /// The descriptors that a forked child must close. Held open there, they would hide this
-    /// process's death from the daemon, and keep the fabric's memory and UDP port.
+    /// process's death from the daemon, and keep the fabric's memory, its UDP port and a way into this
+    /// process's memory.
     pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
-        let Member { home, daemon, .. } = self.host();
+        let Member { home, daemon, pinning, .. } = self.host();
         let port = home.network.as_ref().map(|(_, socket)| socket.as_fd());
-        [daemon.as_fd(), home.arena.as_fd()].into_iter().chain(port).map(|file| file.as_raw_fd())
+        [daemon.as_fd(), home.arena.as_fd()]
+            .into_iter()
+            .chain(port)
+            .chain(pinning.descriptor())
+            .map(|file| file.as_raw_fd())
     }
 
     /// The clock of completion timestamps, in nanoseconds.

@@ -41,7 +41,7 @@ impl HugePagePromoter {
     pub fn note(&mut self, found: &Found<'_>, span: Span) -> u32 {
         let region = &found.region;
         let (Some(huge_pages), RegionKind::Memory, false) =
-            (*self.huge_pages, region.kind, found.shared)
+            (*self.huge_pages, region.kind, found.shared || !found.is_in_place())
         else {
             return 0;
         };

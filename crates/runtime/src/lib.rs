@@ -20,7 +20,7 @@ mod start;
 pub use adapter::Adapter;
 pub use daemon::describe;
 pub use member::Member;
-pub use os::memory::ProgramMemory;
+pub use pinning::ProgramMemory;
 pub use ports::check_call;
 pub use report::report;
 pub use start::open;

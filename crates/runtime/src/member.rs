@@ -5,21 +5,24 @@ use crate::daemon::Daemon;
 use crate::memory::ShardMemory;
 use device::{Error, Event, Host, Result};
 use os::memory::{AddressSpace, Fit};
+use pinning::Pinning;
 use ports::{Faults, Faulty, Home, Router};
 use protocol::{DeviceDescription, Lane, QpBlock, Request, Station, Subscription};
 use rustix::io::Errno;
 use shm::{Attention, Mailbox, Segment};
 use std::ops::Range;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Release, SeqCst};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
-use wire::{Address, Counter};
+use wire::{Address, Counter, Pin};
 
 pub struct Member {
     pub(crate) home: &'static Home,
     pub(crate) daemon: &'static Daemon,
     pub(crate) faults: &'static Faults,
     pub(crate) space: &'static AddressSpace,
+    pub(crate) pinning: Pinning,
     pub(crate) alarm: Alarm,
     pub(crate) sink: Box<dyn Fn(Event) + Send + Sync>,
     pub(crate) mailboxes: [OnceLock<Segment<Mailbox>>; Lane::COUNT],
@@ -72,7 +75,7 @@ impl Host for Member {
     }
 
     fn memory(&self) -> ShardMemory {
-        ShardMemory::new(self.home.memory, self.space, self.home.accelerations.huge_pages)
+        ShardMemory::new(self.home.memory.another(), self.space, self.home.accelerations.huge_pages)
     }
 
     /// All packets from the network come through one socket, which ties all queues together.
@@ -126,14 +129,37 @@ impl Host for Member {
         let _ = self.daemon.tell(Request::Unsubscribe(subscription));
     }
 
-    fn examine(&self, memory: Range<u64>, write: bool) -> Result<bool> {
-        match self.space.examine(memory, write) {
-            Fit::Whole { shared, .. } => Ok(shared),
+    fn pin(&self, memory: Range<u64>, write: bool) -> Result<(Pin, bool)> {
+        let (shared, has_file) = match self.space.examine(memory.clone(), write) {
+            Fit::Whole { shared, has_file, .. } => (shared, has_file),
             Fit::BreaksAt(address) => {
                 let lack = if write { "not mapped writable" } else { "not mapped readable" };
-                Err(Error::new(Errno::FAULT, format!("the memory at {address:#x} is {lack}")))
+                return Err(Error::new(
+                    Errno::FAULT,
+                    format!("the memory at {address:#x} is {lack}"),
+                ));
             }
+        };
+        if has_file && let Err(errno) = self.space.claim_files(memory.clone(), write) {
+            return Err(match errno {
+                Errno::NOMEM => {
+                    Error::new(errno, "there is no memory for the pages of the file that it maps")
+                }
+                _ => Error::new(
+                    Errno::FAULT,
+                    "the file that it maps cannot give its pages: that is too short, or its file system is full",
+                ),
+            });
         }
+        Ok((self.pinning.pin(memory).map_err(Error::from_system("note its pages"))?, shared))
+    }
+
+    fn watch_pin(&self, pin: Pin, notice: &'static AtomicU64) {
+        self.pinning.pins().watch(pin, notice);
+    }
+
+    fn unpin(&self, pin: Pin) {
+        self.pinning.pins().end(pin);
     }
 
     fn prefetch(&self, memory: Range<u64>, write: bool) {

@@ -2,12 +2,14 @@
 
 use crate::huge_pages::HugePagePromoter;
 use device::{Found, Memory};
-use os::memory::{AddressSpace, ProgramMemory};
+use os::memory::AddressSpace;
 use os::thread::{pin_to, unpin};
+use pinning::ProgramMemory;
 use ports::{Setting, execute_atomic};
 use std::cell::Cell;
 use std::ops::Range;
 use transport::{AtomicOperation, Span};
+use wire::Pin;
 
 const REMEMBERED_PROBES: usize = 4;
 
@@ -47,6 +49,24 @@ impl ShardMemory {
     pub fn new(memory: ProgramMemory, space: &'static AddressSpace, huge_pages: Setting) -> Self {
         Self { memory, space, probed: Vec::new(), huge_pages: HugePagePromoter::new(huge_pages) }
     }
+
+    #[inline(never)]
+    fn probe(&mut self, span: Span, write: bool) -> bool {
+        let end = span.address.saturating_add(span.length.into());
+        let covers = |(known, writable): &(Range<u64>, bool)| {
+            known.start <= span.address && end <= known.end && *writable == write
+        };
+        if self.probed.iter().any(covers) {
+            return true;
+        }
+        let Some(known) = self.space.probe(span.address..end, write, span.pin != Pin::NONE) else {
+            return span.pin != Pin::NONE
+                && self.memory.is_kept(span, |part| self.space.probe(part, write, true).is_some());
+        };
+        self.probed.truncate(REMEMBERED_PROBES - 1);
+        self.probed.insert(0, (known, write));
+        true
+    }
 }
 
 impl Memory for ShardMemory {
@@ -55,23 +75,28 @@ impl Memory for ShardMemory {
         self.probed.clear();
     }
 
-    #[inline]
+    #[inline(always)]
     fn is_accessible(&mut self, span: Span, write: bool) -> bool {
-        let end = span.address.saturating_add(span.length.into());
-        let covers = |(known, writable): &(Range<u64>, bool)| {
-            known.start <= span.address && end <= known.end && *writable == write
-        };
-        if self.probed.iter().any(covers) {
-            return true;
-        }
-        let Some(known) = self.space.probe(span.address..end, write) else { return false };
-        self.probed.truncate(REMEMBERED_PROBES - 1);
-        self.probed.insert(0, (known, write));
-        true
+        span.pin != Pin::NONE && !self.memory.pins().may_lose_pages() || self.probe(span, write)
     }
 
     fn has_vanished(&self, span: Span) -> bool {
-        self.space.is_vacant(span.address..span.address + u64::from(span.length))
+        self.space.mappings(span.address..span.address + u64::from(span.length)).next().is_none()
+    }
+
+    fn locate(&mut self, pin: Pin, memory: Range<u64>, found: &mut Vec<Range<u64>>) {
+        // Nothing may be allocated while pages are held still.
+        let (mut parts, before) = (1, found.len());
+        while found.len() - before != parts {
+            found.truncate(before);
+            found.reserve(std::mem::take(&mut parts));
+            self.memory.locate(pin, memory.clone(), |part| {
+                parts += 1;
+                if found.len() < found.capacity() {
+                    found.push(part);
+                }
+            });
+        }
     }
 
     fn note_traffic(&mut self, region: &Found<'_>, span: Span) -> u32 {
@@ -97,7 +122,7 @@ impl Memory for ShardMemory {
         self.memory.gather(&[span], bytes);
     }
 
-    fn atomic(&mut self, address: u64, operation: AtomicOperation) -> u64 {
-        execute_atomic(self.memory, address, operation)
+    fn atomic(&mut self, word: Span, operation: AtomicOperation) -> u64 {
+        execute_atomic(self.memory, word, operation)
     }
 }

@@ -7,7 +7,8 @@ use crate::member::Member;
 use crate::report::report_through;
 use crate::{engine, notices};
 use device::{Device, Error, Event, Result, Tables};
-use os::memory::{AddressSpace, ProgramMemory};
+use os::memory::AddressSpace;
+use pinning::{Pinning, Pins, ProgramMemory};
 use ports::{Accelerations, Home, RouteTable};
 use protocol::environment::ACCELERATIONS;
 use rustix::io::Errno;
@@ -18,11 +19,13 @@ use std::sync::Arc;
 /// `sink` is called under a shard's lock, so it must call no verb. It never hears of an object after
 /// the verb that destroys it has returned.
 pub fn open(
-    memory: ProgramMemory,
+    entrust: impl FnOnce(&'static Pins) -> ProgramMemory,
     sink: impl Fn(Event) + Send + Sync + 'static,
 ) -> Result<&'static Adapter> {
     let (accelerations, secret) = (accelerations()?, secret()?);
-    let space = AddressSpace::open().map_err(Error::from_system("read /proc/self/maps"))?;
+    let unreadable = Error::from_system("read /proc/self/maps");
+    let (space, pinning) =
+        (AddressSpace::open().map_err(&unreadable)?, Pinning::new().map_err(unreadable)?);
     let (daemon, node) = (Daemon::connect()?, os::control::node());
     let (member, arena) = daemon.join(node)?;
     let network = daemon.open_network()?.map(|(interface, socket)| (interface, Arc::new(socket)));
@@ -44,7 +47,7 @@ pub fn open(
     let home = leak(Home {
         member,
         node,
-        memory,
+        memory: entrust(pinning.pins()),
         arena,
         board,
         ledger,
@@ -61,6 +64,7 @@ pub fn open(
         daemon,
         faults: leak(Default::default()),
         space: leak(space),
+        pinning,
         alarm: Alarm::new(&board.doorbell, daemon, sockets),
         sink: Box::new(sink),
         mailboxes: Default::default(),

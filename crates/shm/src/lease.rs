@@ -37,6 +37,8 @@ pub enum Withdrawn {
     Qp(Qpn),
     /// A share in a joint copy.
     Offer,
+    /// Some pages are about to move.
+    Addresses,
 }
 
 pub struct Held<'a>(&'a Lease, u64);
@@ -97,7 +99,7 @@ impl Lease {
 impl Lease {
     /// Returns the one copy under `withdrawn` that may yet change a byte, if there is such a one.
     pub fn revoke(&self, withdrawn: Withdrawn) -> Option<Holding> {
-        self.revocations.store(self.revocations().wrapping_add(1), Release);
+        self.revocations.fetch_add(1, Release);
         fence(SeqCst);
         let holder = self.holder.load(Acquire);
         if holder as u32 == 0 || !self.concerns(withdrawn) {
@@ -119,6 +121,7 @@ impl Lease {
             Withdrawn::Key(key) => (subject >> 32) as u32 == key.0,
             Withdrawn::Qp(qp) => subject as u32 == qp.get(),
             Withdrawn::Offer => subject == 0,
+            Withdrawn::Addresses => true,
         }
     }
 }

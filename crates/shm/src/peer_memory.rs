@@ -3,8 +3,8 @@
 
 use crate::board::Identity;
 use crate::lease::{Lease, Subject};
+use arrayvec::ArrayVec;
 use rustix::process::{PTracer, set_ptracer};
-use smallvec::{SmallVec, smallvec};
 use std::sync::atomic::Ordering::Relaxed;
 use wire::Span;
 
@@ -34,6 +34,8 @@ pub struct PeerMemory {
 }
 
 type Iovec = [u64; 2];
+/// Enough for the longest list of a request, and for its last byte.
+type Iovecs = ArrayVec<Iovec, 33>;
 
 /// Returns how many bytes moved, or -1.
 ///
@@ -72,15 +74,15 @@ impl PeerMemory {
     /// Returns whether every byte moved. `own_thread` is the calling thread's id.
     pub fn copy(
         self,
-        _: os::memory::ProgramMemory,
+        _: &pinning::InPlace<'_>,
         (direction, local, remote): (Direction, &[Span], Span),
         (lease, subject, own_thread): (&Lease, Subject, u32),
         still_granted: impl Fn() -> bool,
     ) -> bool {
-        let mut local: SmallVec<[Iovec; 4]> =
+        let mut local: Iovecs =
             local.iter().map(|span| [span.address, span.length.into()]).collect();
         let whole = [remote.address, remote.length.into()];
-        let mut remote: SmallVec<[Iovec; 4]> = smallvec![whole];
+        let mut remote: Iovecs = [whole].into_iter().collect();
         keep_last_byte_apart(if direction == Direction::ToPeer { &mut remote } else { &mut local });
         loop {
             for (place, &word) in lease.iovecs.iter().zip(remote.as_flattened()) {
@@ -104,7 +106,7 @@ impl PeerMemory {
 /// Only an iovec of its own makes the kernel store the last byte last. It never fills a single word
 /// from the top down.
 #[inline]
-fn keep_last_byte_apart(iovecs: &mut SmallVec<[Iovec; 4]>) {
+fn keep_last_byte_apart(iovecs: &mut Iovecs) {
     if let Some([address, length]) = iovecs.last_mut()
         && *address % 8 + *length > 8
     {

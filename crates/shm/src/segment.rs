@@ -79,8 +79,10 @@ impl<T: Shareable> Clone for Segment<T> {
 impl<T: Shareable + 'static> Segment<T> {
     /// Keeps it mapped for good.
     pub fn leak(self) -> &'static T {
+        // LeakSanitizer would report the `Arc`.
+        std::mem::forget(Arc::try_unwrap(self.mapping));
         // SAFETY: the mapping does not move, and nothing will unmap it.
-        unsafe { &*std::ptr::from_ref::<T>(&std::mem::ManuallyDrop::new(self)) }
+        unsafe { self.start.as_ref() }
     }
 }
 

@@ -46,6 +46,7 @@ pub fn run() -> Result<()> {
         ("shared memory", shared_memory()),
         ("local sockets", local_sockets()),
         ("peer memory", peer_memory()),
+        ("pinned pages", pinned_pages()),
         ("processors", processors()),
         ("descriptors", descriptors()),
         ("addresses", addresses(&interfaces)),
@@ -106,7 +107,9 @@ fn shared_memory() -> Finding {
         return problem(Verdict::Blocks, what, "ulimit -f unlimited");
     }
     if let Some(limit) = getrlimit(Resource::As).current {
-        let what = format!("each peer is mapped sparsely, and the address space has {limit} bytes");
+        let what = format!(
+            "a process maps 135 MiB and more for each peer, and its address space has {limit} bytes"
+        );
         return problem(Verdict::Limits, what, "ulimit -v unlimited");
     }
     Ok("memfds work; neither /dev/shm nor locked memory is needed".into())
@@ -136,6 +139,20 @@ fn peer_memory() -> Finding {
         }
         _ => Ok("processes can copy straight to each other".into()),
     }
+}
+
+fn pinned_pages() -> Finding {
+    let cause = match pinning::check() {
+        Ok(Ok(())) => return Ok("a region keeps its pages when the program unmaps them".into()),
+        Ok(Err(obstacle)) => obstacle.to_string(),
+        Err(errno) => format!("/proc/self/maps cannot be read: {errno}"),
+    };
+    let what = format!("a region loses the pages that its program unmaps, because {cause}");
+    problem(
+        Verdict::Limits,
+        what,
+        "use glibc on x86-64 and allow writable code, or deregister memory before freeing it",
+    )
 }
 
 fn processors() -> Finding {

@@ -6,7 +6,7 @@ use bitflags::bitflags;
 
 use std::fmt;
 use wire::packet::RemoteAddress;
-use wire::{Key, Qpn, Span};
+use wire::{Key, Pin, Qpn, Span};
 
 bitflags! {
     /// `enum ibv_access_flags`.
@@ -157,6 +157,8 @@ pub struct Region {
     pub length: u64,
     /// Where the first byte is in the owner's memory.
     pub address: u64,
+    /// An on-demand region has none, and nor has the null region.
+    pub pin: Pin,
     /// The CPU that its DMA handle names.
     pub cpu: Option<u16>,
 }
@@ -225,7 +227,7 @@ impl Region {
             return Err(Denial::OtherQp(remote.key));
         }
         let address = self.grant(remote.key, pd, needed, remote.address, length.into())?;
-        Ok(Span { address, length })
+        Ok(Span { address, length, pin: self.pin })
     }
 }
 
@@ -244,7 +246,7 @@ pub(crate) fn resolve_remote(
 ) -> Result<Span, Denial> {
     let Some(region) = device.region(remote.key) else {
         let is_fence = (remote.key, remote.address, length, needed) == UCX_FENCE;
-        return is_fence.then_some(Span { address: 0, length }).ok_or(Denial::Unknown(remote.key));
+        return is_fence.then_some(Span::unpinned(0, length)).ok_or(Denial::Unknown(remote.key));
     };
     let span = region.grant_remote(remote, length, needed, owner)?;
     prepare(device, remote.key, &region, span, needed, true)?;
@@ -265,13 +267,17 @@ fn resolve_local(
         return Err(Denial::NotLocal(key));
     }
     let start = sge.address.wrapping_add(offset.into());
-    let span = Span { address: region.grant(key, pd, needed, start, length.into())?, length };
+    let span = Span {
+        address: region.grant(key, pd, needed, start, length.into())?,
+        length,
+        pin: region.pin,
+    };
     let on_demand = region.access.contains(Access::ON_DEMAND);
     let in_doubt = on_demand || device.is_unattended() && region.kind != RegionKind::Null;
     match prepare(device, key, &region, span, needed, in_doubt) {
-        // On hardware the data lands in pinned pages that nobody can see. UCX counts on that.
+        // Its pages have gone past the hooks. On hardware nobody would see the data either.
         Err(_) if !on_demand && needed == Access::LOCAL_WRITE && device.has_vanished(span) => {
-            Ok(Span { address: 0, length })
+            Ok(Span::unpinned(0, length))
         }
         prepared => prepared.map(|()| span),
     }

@@ -82,7 +82,7 @@ impl Entry {
             return self.sges.resolve(range, rights, device, spans);
         }
         let address = self.copy.as_ptr().expose_provenance() as u64 + u64::from(range.0);
-        spans.push(Span { address, length: range.1 });
+        spans.push(Span::unpinned(address, range.1));
         Ok(())
     }
 }
@@ -197,7 +197,7 @@ fn is_inline(request: &SendRequest) -> bool {
 fn gather(sges: &[Sge], mut bytes: &mut [u8], device: &mut impl Device) {
     for sge in sges {
         let (part, rest) = bytes.split_at_mut(sge.length as usize);
-        device.fetch(Span { address: sge.address, length: sge.length }, part);
+        device.fetch(Span::unpinned(sge.address, sge.length), part);
         bytes = rest;
     }
 }

@@ -6,7 +6,7 @@ use crate::{
 };
 use std::ops::Range;
 use wire::packet::{Header, RemoteAddress};
-use wire::{Counter, Key, Mtu, Psn, Qpn, grh};
+use wire::{Counter, Key, Mtu, Pin, Psn, Qpn, grh};
 
 /// A completion queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -48,7 +48,7 @@ pub enum AtomicOperation {
 /// The adapter's memory, keys and queues.
 pub trait Device {
     fn region(&mut self, key: Key) -> Option<Region>;
-    /// Whether the program still has the memory mapped, so that touching it cannot fault.
+    /// Whether touching the memory cannot fault.
     fn is_accessible(&mut self, span: Span, write: bool) -> bool;
     /// Whether the program has unmapped all of it.
     fn has_vanished(&self, span: Span) -> bool;
@@ -62,10 +62,10 @@ pub trait Device {
     fn place(&mut self, bytes: &[u8], spans: &[Span]);
     fn fetch(&mut self, span: Span, bytes: &mut [u8]);
     /// Changes an aligned word in one step, and returns what it held.
-    fn atomic(&mut self, address: u64, operation: AtomicOperation) -> u64;
+    fn atomic(&mut self, word: Span, operation: AtomicOperation) -> u64;
     /// Has memory written back to the file that it maps, if any. That is slow, so the queue pair
     /// answers nothing more until it hears [`QueuePair::note_persisted`].
-    fn persist(&mut self, qp: Qpn, memory: Range<u64>);
+    fn persist(&mut self, qp: Qpn, pin: Pin, memory: Range<u64>);
     fn bind(&mut self, bind: &Bind, pd: Pd, qp: Qpn) -> Result<(), String>;
     fn invalidate(&mut self, key: Key, pd: Pd, qp: Qpn) -> Result<(), String>;
 

@@ -20,5 +20,5 @@ pub use address::{Address, Gid, GlobalRoute, Guid, Lid, PKey};
 pub use counter::Counter;
 pub use numbers::{Key, Mtu, Psn, QKey, Qpn};
 pub use port::{LinkKind, NodeId, PortChange, PortState};
-pub use span::Span;
+pub use span::{Pin, Span};
 pub use status::Status;

@@ -3,6 +3,7 @@
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::host::Host;
+use crate::key_table::Found;
 use crate::keys::{Registered, WindowKind};
 use crate::port::Port;
 use crate::registry::{Registry, Users};
@@ -12,7 +13,7 @@ use rustix::io::Errno;
 use shm::Withdrawn;
 use std::sync::atomic::Ordering::Relaxed;
 use transport::{Access, Pd, Region, RegionKind, Sge, limits};
-use wire::Key;
+use wire::{Key, Pin};
 
 /// Flags that a device may ignore, relaxed ordering among them.
 const OPTIONAL_ACCESS: u32 = 0x3ff << 20;
@@ -57,18 +58,29 @@ impl<H: Host> Device<H> {
 
     /// Returns the key, which serves as both lkey and rkey.
     pub fn register(&self, registration: &Registration) -> Result<Key> {
-        let registered = self.check_registration(registration)?;
-        let mut registry = self.registry()?;
-        registry.pd(registration.pd)?;
-        let key = self.common.keys().add_region(registered)?;
-        self.count_region(&mut registry, &registered.region, 1);
-        Ok(key)
+        self.with_pages(registration, None, |registered| {
+            let mut registry = self.registry()?;
+            registry.pd(registration.pd)?;
+            let key = self.common.keys().add_region(registered)?;
+            self.count_region(&mut registry, &registered.region, 1);
+            Ok(key)
+        })
     }
 
-    /// Changes what a key stands for.
-    pub fn reregister(&self, key: Key, registration: &Registration) -> Result {
+    /// Changes what a key stands for. As on mlx5, it keeps its pages unless it `moves`, or comes to
+    /// allow writing.
+    pub fn reregister(&self, key: Key, registration: &Registration, moves: bool) -> Result {
         self.common.check_working()?;
-        self.replace_region(key, Some(self.check_registration(registration)?))
+        let keeps_pages = |old: &Found<'_>| {
+            !moves
+                && old.region.pin != Pin::NONE
+                && (writes(old.region.access) || !writes(registration.access))
+        };
+        let old = self.common.key_table.find(key).filter(keeps_pages);
+        self.with_pages(registration, old.map(|old| (old.region.pin, old.shared)), |new| {
+            self.replace_region(key, Some(new)).map(|()| key)
+        })?;
+        Ok(())
     }
 
     /// Once this returns, no byte changes through the key.
@@ -138,7 +150,11 @@ impl<H: Host> Device<H> {
         self.for_each_shard(|shard| {
             shard.revoke(Withdrawn::Key(key));
             shard.ports().filter(|_| old.shared).for_each(|(_, port)| port.announce_region_gone());
-        })
+        })?;
+        if new.is_none_or(|new| new.region.pin != old.region.pin) {
+            self.host().unpin(old.region.pin);
+        }
+        Ok(())
     }
 
     fn count_region(&self, registry: &mut Registry, region: &Region, change: i32) {
@@ -149,8 +165,41 @@ impl<H: Host> Device<H> {
         }
     }
 
-    fn check_registration(&self, registration: &Registration) -> Result<Registered> {
-        let Registration { backing, pd, address, length, iova, access, cpu } = *registration;
+    /// Checks a registration, pins its pages unless they are `kept` from before, and has it published.
+    fn with_pages(
+        &self,
+        registration: &Registration,
+        kept: Option<(Pin, bool)>,
+        publish: impl FnOnce(Registered) -> Result<Key>,
+    ) -> Result<Key> {
+        let region = registration.check()?;
+        let has_pages = region.kind == RegionKind::Memory
+            && region.length > 0
+            && !region.access.contains(Access::ON_DEMAND);
+        let (pin, shared) = match kept {
+            _ if !has_pages => (Pin::NONE, false),
+            Some(kept) => kept,
+            None => self
+                .host()
+                .pin(region.address..region.address + region.length, writes(region.access))?,
+        };
+        let published = publish(Registered { region: Region { pin, ..region }, shared });
+        match published {
+            _ if kept.is_some_and(|(kept, _)| kept == pin) => {}
+            Ok(key) => self.host().watch_pin(pin, self.common.key_table.notice(key)),
+            Err(_) => self.host().unpin(pin),
+        }
+        published
+    }
+}
+
+fn writes(access: Access) -> bool {
+    access.intersects(Access::WRITING | Access::MW_BIND)
+}
+
+impl Registration {
+    fn check(&self) -> Result<Region> {
+        let Registration { backing, pd, address, length, iova, access, cpu } = *self;
         let access = Access::from_bits(access.bits() & !OPTIONAL_ACCESS).ok_or_else(|| {
             Error::new(
                 Errno::INVAL,
@@ -165,14 +214,25 @@ impl<H: Host> Device<H> {
         );
         let zero_based = access.contains(Access::ZERO_BASED);
         let iova = if zero_based { 0 } else { iova };
-        let region = Region { kind: RegionKind::Memory, pd, access, iova, length, address, cpu };
+        let region = Region {
+            kind: RegionKind::Memory,
+            pd,
+            access,
+            iova,
+            length,
+            address,
+            pin: Pin::NONE,
+            cpu,
+        };
         match backing {
             Backing::Null => {
-                let region =
-                    Region { kind: RegionKind::Null, access: Access::LOCAL_WRITE, ..region };
-                return Ok(Registered { region, shared: false });
+                return Ok(Region {
+                    kind: RegionKind::Null,
+                    access: Access::LOCAL_WRITE,
+                    ..region
+                });
             }
-            Backing::Device => return Ok(Registered { region, shared: true }),
+            Backing::Device => return Ok(region),
             Backing::Program => {}
         }
         require!(length > 0, INVAL, "a region cannot be empty");
@@ -188,10 +248,6 @@ impl<H: Host> Device<H> {
             INVAL,
             "iova {iova:#x} and address {address:#x} differ in their offset within a page"
         );
-        if access.contains(Access::ON_DEMAND) {
-            return Ok(Registered { region, shared: false });
-        }
-        let write = access.intersects(Access::WRITING | Access::MW_BIND);
-        Ok(Registered { region, shared: self.host().examine(address..address + length, write)? })
+        Ok(region)
     }
 }

@@ -13,7 +13,7 @@ use transport::{
     Arrival, AtomicOperation, Carrier, Packet, Patience, Payload, QueuePair, SourceTag, Span,
 };
 use wire::packet::Header;
-use wire::{Address, Counter, Guid, Lid, LinkKind, Mtu, PKey, Qpn};
+use wire::{Address, Counter, Guid, Lid, LinkKind, Mtu, PKey, Pin, Qpn};
 
 /// Each device's program has this much memory, at this address.
 pub const MEMORY: usize = 1 << 20;
@@ -134,9 +134,13 @@ impl Host for Side {
 
     fn unsubscribe(&self, _: Subscription) {}
 
-    fn examine(&self, _: Range<u64>, _: bool) -> Result<bool> {
-        Ok(false)
+    fn pin(&self, _: Range<u64>, _: bool) -> Result<(Pin, bool)> {
+        Ok((Pin::NONE, false))
     }
+
+    fn watch_pin(&self, _: Pin, _: &'static std::sync::atomic::AtomicU64) {}
+
+    fn unpin(&self, _: Pin) {}
 
     fn prefetch(&self, _: Range<u64>, _: bool) {}
 
@@ -158,6 +162,10 @@ impl Memory for Side {
         0
     }
 
+    fn locate(&mut self, _: Pin, memory: Range<u64>, found: &mut Vec<Range<u64>>) {
+        found.push(memory);
+    }
+
     fn steer_to(&mut self, _: u16) {}
 
     fn place(&mut self, mut bytes: &[u8], spans: &[Span]) {
@@ -171,8 +179,8 @@ impl Memory for Side {
         self.program(|program| bytes.copy_from_slice(program.at(span)));
     }
 
-    fn atomic(&mut self, address: u64, operation: AtomicOperation) -> u64 {
-        let (span, mut word) = (Span { address, length: 8 }, [0; 8]);
+    fn atomic(&mut self, span: Span, operation: AtomicOperation) -> u64 {
+        let mut word = [0; 8];
         self.fetch(span, &mut word);
         let old = u64::from_ne_bytes(word);
         let new = match operation {

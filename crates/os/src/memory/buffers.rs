@@ -3,9 +3,9 @@
 
 use crate::memory::empty_memfd;
 use rustix::fd::OwnedFd;
-use rustix::fs::{FallocateFlags, fallocate, ftruncate};
+use rustix::fs::ftruncate;
 use rustix::io::{Errno, Result};
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::mm::{MapFlags, ProtFlags, mmap};
 use std::collections::HashMap;
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 
@@ -14,8 +14,8 @@ use std::ptr::{null_mut, with_exposed_provenance_mut};
 pub struct SharedBuffers {
     memfd: Option<OwnedFd>,
     end: u64,
-    /// Each buffer's offset and length, by its address.
-    live: HashMap<u64, (u64, usize)>,
+    /// Each buffer's length, by its address.
+    live: HashMap<u64, usize>,
 }
 
 impl SharedBuffers {
@@ -33,20 +33,21 @@ impl SharedBuffers {
         // SAFETY: the kernel picks an unused address.
         let start = unsafe { mmap(null_mut(), length, rights, MapFlags::SHARED, memfd, self.end)? };
         let address = start.expose_provenance() as u64;
-        self.live.insert(address, (self.end, length));
+        self.live.insert(address, length);
         self.end = end;
         Ok(address)
     }
 
     /// `INVAL` if no buffer starts at `address`.
     pub fn free(&mut self, address: u64) -> Result<()> {
-        let ((offset, length), memfd) =
-            self.live.remove(&address).zip(self.memfd.as_ref()).ok_or(Errno::INVAL)?;
-        // SAFETY: `allocate` made this mapping, and only the program had pointers into it.
-        unsafe { munmap(with_exposed_provenance_mut(address as usize), length)? };
-        // The buffer has gone, even if its memory stays in use.
-        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        let _ = fallocate(memfd, flags, offset, length as u64);
+        let length = self.live.remove(&address).ok_or(Errno::INVAL)?;
+        let start = with_exposed_provenance_mut(address as usize);
+        // SAFETY: `allocate` made this mapping, and only the program had pointers into it. These
+        // calls go through libc, so that a region which is still on the buffer keeps its pages.
+        unsafe {
+            libc::madvise(start, length, libc::MADV_REMOVE);
+            libc::munmap(start, length);
+        }
         Ok(())
     }
 }

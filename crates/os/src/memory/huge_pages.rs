@@ -14,7 +14,7 @@ pub struct HugePages {
 
 impl HugePages {
     pub fn if_allowed() -> Option<Self> {
-        let read = |name| read_start(format!("/sys/kernel/mm/transparent_hugepage/{name}"));
+        let read = |name| read_start(format_args!("/sys/kernel/mm/transparent_hugepage/{name}"));
         // The kernel would collapse pages in spite of this setting.
         read("enabled").filter(|modes| !modes.contains("[never]"))?;
         Some(Self { size: read("hpage_pmd_size")?.trim().parse().ok()? })

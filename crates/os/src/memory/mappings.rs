@@ -1,16 +1,18 @@
-//! Asks the kernel what is mapped where, without touching the memory.
+//! Asks the kernel what is mapped where, without touching the memory or allocating any.
 #![allow(unsafe_code)]
 
-use rustix::fd::{AsRawFd, OwnedFd};
-use rustix::fs::{Mode, OFlags};
+use rustix::fd::OwnedFd;
+use rustix::fs::{Mode, OFlags, makedev};
 use rustix::io::{Errno, Result};
+use rustix::ioctl::{Opcode, Updater, ioctl};
 use rustix::mm::{Advice, MsyncFlags};
 use std::ffi::c_void;
 use std::ops::Range;
 use std::sync::Mutex;
 
-/// `PROCMAP_QUERY`, from Linux 6.11.
-const QUERY: libc::c_ulong = 0xc068_6611;
+/// `PROCMAP_QUERY`, from Linux 6.11, and its flag `COVERING_OR_NEXT_VMA`.
+const QUERY: Opcode = 0xc068_6611;
+const OR_NEXT: u64 = 0x10;
 
 /// `struct procmap_query`.
 #[derive(Default)]
@@ -22,50 +24,82 @@ struct Query {
     start: u64,
     end: u64,
     flags: u64,
-    rest: [u64; 7],
+    page_size: u64,
+    offset: u64,
+    inode: u64,
+    device: [u32; 2],
+    rest: [u64; 3],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FileId {
+    pub device: u64,
+    pub inode: u64,
 }
 
 /// One line of a `maps` file.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct Mapping {
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mapping {
     pub range: Range<u64>,
     pub readable: bool,
     pub writable: bool,
     pub shared: bool,
     pub offset: u64,
-    pub inode: u64,
-    pub name: Vec<u8>,
+    /// All zeros for private memory that has no file.
+    pub file: FileId,
 }
 
 impl Mapping {
-    fn parse(line: &[u8]) -> Option<Self> {
+    /// Also gives the name.
+    fn parse(line: &[u8]) -> Option<(Self, &[u8])> {
         let mut fields = line.splitn(6, |&byte| byte == b' ');
         let mut text = || str::from_utf8(fields.next()?).ok();
         let hex = |digits| u64::from_str_radix(digits, 16).ok();
         let ((start, end), rights, offset) = (text()?.split_once('-')?, text()?, text()?);
-        let (_device, inode) = (text()?, text()?);
-        Some(Self {
+        let ((major, minor), inode) = (text()?.split_once(':')?, text()?);
+        let mapping = Self {
             range: hex(start)?..hex(end)?,
             readable: rights.contains('r'),
             writable: rights.contains('w'),
             shared: rights.contains('s'),
             offset: hex(offset)?,
-            inode: inode.parse().ok()?,
-            name: fields.next().unwrap_or_default().trim_ascii_start().to_vec(),
-        })
+            file: FileId {
+                device: makedev(hex(major)? as u32, hex(minor)? as u32),
+                inode: inode.parse().ok()?,
+            },
+        };
+        Some((mapping, fields.next().unwrap_or_default().trim_ascii_start()))
     }
 
-    /// All mappings in an open `maps` file, in rising order.
-    pub fn list(maps: &OwnedFd) -> Result<Vec<Self>> {
-        let (mut text, mut piece) = (Vec::new(), vec![0; 1 << 16]);
+    /// Goes through an open `maps` file in rising order, until `visit` gives something for a mapping
+    /// and its name. A very long name is cut short.
+    pub(super) fn find<T>(
+        maps: &OwnedFd,
+        mut visit: impl FnMut(Self, &[u8]) -> Option<T>,
+    ) -> Option<T> {
+        let (mut piece, mut line, mut length, mut position) = ([0; 1024], [0; 512], 0, 0);
         loop {
-            match rustix::io::pread(maps, &mut piece[..], text.len() as u64)? {
-                0 => {
-                    return Ok(text.split(|&byte| byte == b'\n').filter_map(Self::parse).collect());
+            let count =
+                rustix::io::pread(maps, &mut piece, position).ok().filter(|&count| count > 0)?;
+            position += count as u64;
+            for part in piece[..count].split_inclusive(|&byte| byte == b'\n') {
+                let (text, ends) =
+                    part.strip_suffix(b"\n").map_or((part, false), |text| (text, true));
+                let kept = text.len().min(line.len() - length);
+                line[length..][..kept].copy_from_slice(&text[..kept]);
+                length += kept;
+                if ends
+                    && let Some((mapping, name)) = Self::parse(&line[..std::mem::take(&mut length)])
+                    && let Some(found) = visit(mapping, name)
+                {
+                    return Some(found);
                 }
-                length => text.extend_from_slice(&piece[..length]),
             }
         }
+    }
+
+    pub fn has_file(&self) -> bool {
+        self.shared || self.file.inode != 0
     }
 }
 
@@ -77,6 +111,8 @@ pub enum Fit {
         known: Range<u64>,
         /// It lies in one shared mapping, which a peer may be able to map too.
         shared: bool,
+        /// Some of it has a file behind it, which may lack pages.
+        has_file: bool,
     },
     /// This address is unmapped or does not allow the access.
     BreaksAt(u64),
@@ -107,31 +143,66 @@ impl AddressSpace {
         Ok(space)
     }
 
-    /// Changes nothing about the memory. Before Linux 6.11 it reads the whole list of mappings.
+    /// Those that overlap `range`, in rising order. Before Linux 6.11, each takes a search through
+    /// the whole list.
+    pub fn mappings(&self, mut range: Range<u64>) -> impl Iterator<Item = Mapping> {
+        std::iter::from_fn(move || {
+            let mapping = match (range.is_empty(), self.answers_queries) {
+                (true, _) => None,
+                (_, true) => self.query(range.start),
+                _ => self.search(range.start),
+            };
+            mapping
+                .filter(|mapping| mapping.range.start < range.end)
+                .inspect(|mapping| range.start = mapping.range.end)
+        })
+    }
+
+    /// Changes nothing about the memory.
     pub fn examine(&self, range: Range<u64>, write: bool) -> Fit {
-        if self.answers_queries {
-            return fit(range, write, |address| self.query(address));
+        let (mut address, mut start, mut has_file) = (range.start, None, false);
+        for mapping in self.mappings(range.clone()) {
+            if mapping.range.start > address
+                || !if write { mapping.writable } else { mapping.readable }
+            {
+                break;
+            }
+            let first = *start.get_or_insert(mapping.range.start);
+            has_file |= mapping.has_file();
+            if mapping.range.end >= range.end {
+                let shared = mapping.shared && address == range.start;
+                return Fit::Whole { known: first..mapping.range.end, shared, has_file };
+            }
+            address = mapping.range.end;
         }
-        let mut list = self.list().unwrap_or_default().into_iter();
-        fit(range, write, |address| list.find(|mapping| mapping.range.contains(&address)))
+        Fit::BreaksAt(address)
+    }
+
+    /// Makes sure that the files behind some memory have its pages, if the kernel is Linux 5.14 or
+    /// later. Memory without a file is left as it is, and so is a private mapping's own share.
+    pub fn claim_files(&self, range: Range<u64>, write: bool) -> Result<()> {
+        self.mappings(range.clone())
+            .filter(|mapping| mapping.has_file() && self.populates)
+            .try_for_each(|mapping| {
+                populate(
+                    mapping.range.start.max(range.start)..mapping.range.end.min(range.end),
+                    write && mapping.shared,
+                )
+            })
     }
 
     /// For memory that is about to be touched: a range around it that is safe to, if it is.
-    pub fn probe(&self, range: Range<u64>, write: bool) -> Option<Range<u64>> {
+    /// `is_claimed` says that its files are known to have its pages.
+    pub fn probe(&self, range: Range<u64>, write: bool, is_claimed: bool) -> Option<Range<u64>> {
+        let touch = || populate(range.clone(), write).ok().map(|()| whole_pages(range.clone()));
         if !self.answers_queries && self.populates {
-            return populate(range.clone(), write).ok().map(|()| whole_pages(range));
+            return touch();
         }
-        match self.examine(range, write) {
+        match self.examine(range.clone(), write) {
+            Fit::Whole { has_file: true, .. } if self.populates && !is_claimed => touch(),
             Fit::Whole { known, .. } => Some(known),
             Fit::BreaksAt(_) => None,
         }
-    }
-
-    /// Whether nothing at all is mapped there. It reads the whole list of mappings.
-    pub fn is_vacant(&self, range: Range<u64>) -> bool {
-        let is_apart =
-            |other: &Mapping| other.range.end <= range.start || range.end <= other.range.start;
-        self.list().is_ok_and(|list| list.iter().all(is_apart))
     }
 
     /// Faults the pages in ahead of their use.
@@ -147,43 +218,36 @@ impl AddressSpace {
         let _ = unsafe { rustix::mm::msync(start, length, MsyncFlags::SYNC) };
     }
 
-    fn list(&self) -> Result<Vec<Mapping>> {
+    /// Each of these two gives the first mapping that ends after `address`.
+    fn search(&self, address: u64) -> Option<Mapping> {
         let _alone = self.reading.lock();
-        Mapping::list(&self.maps)
+        Mapping::find(&self.maps, |mapping, _| {
+            Some(mapping).filter(|mapping| mapping.range.end > address)
+        })
     }
 
     fn query(&self, address: u64) -> Option<Mapping> {
-        let mut query = Query { size: size_of::<Query>() as u64, address, ..Query::default() };
+        let mut query = Query {
+            size: size_of::<Query>() as u64,
+            query_flags: OR_NEXT,
+            address,
+            ..Query::default()
+        };
         // SAFETY: the kernel writes only within `query`, whose size it is told.
-        let failed =
-            unsafe { libc::syscall(libc::SYS_ioctl, self.maps.as_raw_fd(), QUERY, &raw mut query) };
-        (failed == 0).then(|| Mapping {
+        unsafe { ioctl(&self.maps, Updater::<QUERY, _>::new(&mut query)) }.ok()?;
+        Some(Mapping {
             range: query.start..query.end,
             readable: query.flags & 1 != 0,
             writable: query.flags & 2 != 0,
             shared: query.flags & 8 != 0,
-            ..Mapping::default()
+            offset: query.offset,
+            file: FileId { device: makedev(query.device[0], query.device[1]), inode: query.inode },
         })
     }
 }
 
-fn fit(range: Range<u64>, write: bool, mut mapping_at: impl FnMut(u64) -> Option<Mapping>) -> Fit {
-    let (mut address, mut start) = (range.start, None);
-    loop {
-        let allows = |mapping: &Mapping| if write { mapping.writable } else { mapping.readable };
-        let Some(mapping) = mapping_at(address).filter(allows) else {
-            return Fit::BreaksAt(address);
-        };
-        let first = *start.get_or_insert(mapping.range.start);
-        if mapping.range.end >= range.end {
-            let shared = mapping.shared && address == range.start;
-            return Fit::Whole { known: first..mapping.range.end, shared };
-        }
-        address = mapping.range.end;
-    }
-}
-
-pub(super) fn whole_pages(range: Range<u64>) -> Range<u64> {
+#[inline]
+pub fn whole_pages(range: Range<u64>) -> Range<u64> {
     let mask = rustix::param::page_size() as u64 - 1;
     range.start & !mask..range.end.saturating_add(mask) & !mask
 }
@@ -226,16 +290,17 @@ mod tests {
                 AddressSpace { answers_queries, populates, ..AddressSpace::open().unwrap() };
             assert_eq!(
                 space.examine(start + 1..second, true),
-                Fit::Whole { known: start..second, shared: true }
+                Fit::Whole { known: start..second, shared: true, has_file: true }
             );
             assert_eq!(
                 space.examine(start..third, false),
-                Fit::Whole { known: start..third, shared: false }
+                Fit::Whole { known: start..third, shared: false, has_file: true }
             );
+            assert!(space.mappings(start..third).eq(best.mappings(start..third)));
             assert_eq!(space.examine(start..second + 1, true), Fit::BreaksAt(second));
             assert_eq!(space.examine(start..third + 1, false), Fit::BreaksAt(third));
-            assert_eq!(space.probe(start + 1..second, true), Some(start..second));
-            assert_eq!(space.probe(start..second + 1, true), None);
+            assert_eq!(space.probe(start + 1..second, true, true), Some(start..second));
+            assert_eq!(space.probe(start..second + 1, true, true), None);
         }
     }
 }

@@ -23,16 +23,17 @@ impl View {
     /// Maps what `thread`'s process has at `range`, if that can be found and opened.
     pub fn of(thread: u32, range: Range<u64>) -> Option<Self> {
         let maps = fs::open(format!("/proc/{thread}/maps"), OFlags::CLOEXEC, Mode::empty()).ok()?;
-        let mapping = Mapping::list(&maps).ok()?.into_iter().find(|mapping| {
-            mapping.shared && mapping.range.start <= range.start && range.end <= mapping.range.end
+        let (mapping, name) = Mapping::find(&maps, |mapping, name| {
+            let holds = mapping.range.start <= range.start && range.end <= mapping.range.end;
+            (holds && mapping.shared).then(|| (mapping, name.to_vec()))
         })?;
         let pages = whole_pages(range);
         let offset = mapping.offset + (pages.start - mapping.range.start);
-        if mapping.name.starts_with(b"/SYSV") {
+        if name.starts_with(b"/SYSV") {
             return Self::attach(thread, &mapping);
         }
         let length = (pages.end - pages.start) as usize;
-        let file = open_backing(thread, &mapping, offset + length as u64)?;
+        let file = open_backing(thread, (&mapping, &name), offset + length as u64)?;
         let rights = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks an unused address, and the advice covers only that mapping.
         let start = unsafe {
@@ -53,7 +54,7 @@ impl View {
         }
         // SAFETY: the kernel picks an unused address.
         let start = usize::try_from(unsafe {
-            libc::syscall(libc::SYS_shmat, mapping.inode, 0usize, 0usize)
+            libc::syscall(libc::SYS_shmat, mapping.file.inode, 0usize, 0usize)
         })
         .ok()?;
         let shift = (start as u64 + mapping.offset).wrapping_sub(mapping.range.start);
@@ -81,15 +82,15 @@ impl Drop for View {
 }
 
 /// Opens the mapped file by its name or, if it has none, through the peer's descriptor for it.
-fn open_backing(thread: u32, mapping: &Mapping, end: u64) -> Option<OwnedFd> {
+fn open_backing(thread: u32, (mapping, path): (&Mapping, &[u8]), end: u64) -> Option<OwnedFd> {
     let page = rustix::param::page_size() as u64;
     let suits = |stat: Stat| {
         FileType::from_raw_mode(stat.st_mode).is_file()
-            && stat.st_ino == mapping.inode
+            && stat.st_ino == mapping.file.inode
             && (stat.st_size as u64).next_multiple_of(page) >= end
     };
     let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NOCTTY;
-    let name = [format!("/proc/{thread}/root").as_bytes(), &mapping.name].concat();
+    let name = [format!("/proc/{thread}/root").as_bytes(), path].concat();
     let file = if fs::stat(&name[..]).is_ok_and(suits) {
         fs::open(&name[..], flags, Mode::empty()).ok()?
     } else {
@@ -101,7 +102,7 @@ fn open_backing(thread: u32, mapping: &Mapping, end: u64) -> Option<OwnedFd> {
         .ok()?;
         let entry = fs::Dir::read_from(&directory).ok()?.flatten().find(|entry| {
             let target = fs::readlinkat(&directory, entry.file_name(), Vec::new());
-            target.is_ok_and(|target| target.as_bytes() == mapping.name)
+            target.is_ok_and(|target| target.as_bytes() == path)
                 && fs::statat(&directory, entry.file_name(), AtFlags::empty()).is_ok_and(suits)
         })?;
         fs::openat(&directory, entry.file_name(), flags, Mode::empty()).ok()?

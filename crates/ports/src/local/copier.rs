@@ -1,11 +1,10 @@
 //! Copies to and from a peer's memory. The peer helps with a long copy if it is at hand.
 
 use super::link::Link;
-use super::revocation::RunningCopy;
 use crate::accounts::Accounts;
 use device::{Found, Revocation, Sink};
-use os::memory::ProgramMemory;
 use os::thread::now;
+use pinning::{InPlace, ProgramMemory};
 use shm::{Direction, JointCopy, PeerMemory, Subject, Withdrawn};
 use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
@@ -24,8 +23,8 @@ const LONGEST_PIECE: u32 = 512 << 10;
 const HELPER_IS_LATE: Duration = Duration::from_micros(200);
 
 /// Every atomic is one CPU instruction, whoever executes it, so none can lose another's change.
-pub fn execute_atomic(memory: ProgramMemory, address: u64, operation: AtomicOperation) -> u64 {
-    memory.with_word(address, |word| match operation {
+pub fn execute_atomic(memory: ProgramMemory, word: Span, operation: AtomicOperation) -> u64 {
+    memory.with_word(word, |word| match operation {
         AtomicOperation::CompareSwap { compare, swap } => {
             word.compare_exchange(compare, swap, AcqRel, Acquire).unwrap_or_else(|held| held)
         }
@@ -63,8 +62,8 @@ impl Terms {
         let length = (extent >> 32) as u32;
         Self {
             direction: if extent & 1 != 0 { Direction::ToPeer } else { Direction::FromPeer },
-            local: Span { address: local, length },
-            remote: Span { address: remote, length },
+            local: Span::unpinned(local, length),
+            remote: Span::unpinned(remote, length),
             key: Key((grant >> 32) as u32),
             revocations: grant as u32,
             backwards: extent & 2 != 0,
@@ -110,7 +109,7 @@ pub fn copy(
             && link.home.accelerations.joint_copies.applies(|| length >= WORTH_SHARING)
             && !link.leads_home()
     };
-    match (local, link.inbound()) {
+    link.memory.in_place(local, |pages| match (local, link.inbound()) {
         // The kernel would refuse the null region, so the peer is not troubled.
         ([Span { address: 0, .. }], _) => false,
         (&[local], Some(theirs)) if is_joint(local.length) => {
@@ -118,10 +117,10 @@ pub fn copy(
                 (theirs.lease.revocations(), is_near_start(link, remote, key));
             let terms = Terms { direction, local, remote, key, revocations, backwards };
             accounts.count(Counter::JointCopy);
-            still_granted() && lead(link, terms, subject, &still_granted)
+            still_granted() && lead((link, pages), terms, subject, &still_granted)
         }
-        _ => copy_alone(link, (direction, local, remote), subject, still_granted),
-    }
+        _ => copy_alone((link, pages), (direction, local, remote), subject, still_granted),
+    })
 }
 
 /// A region's ends stay on small pages, which cost their owner nothing and its peer much.
@@ -134,22 +133,27 @@ fn is_near_start(link: &Link, span: Span, key: Key) -> bool {
 
 #[inline]
 fn copy_alone(
-    link: &Link,
+    (link, pages): (&Link, &InPlace<'_>),
     copy: (Direction, &[Span], Span),
     subject: Subject,
     may_copy: impl Fn() -> bool,
 ) -> bool {
     let Some((memory, theirs)) = peer_memory(link).zip(link.inbound()) else { return false };
     let caller = (&theirs.lease, subject, os::thread::own_id(link.home.member.0));
-    memory.copy(link.home.memory, copy, caller, || link.is_alive() && may_copy())
+    memory.copy(pages, copy, caller, || link.is_alive() && may_copy())
 }
 
 #[inline(never)]
-fn lead(link: &Link, terms: Terms, subject: Subject, still_granted: &dyn Fn() -> bool) -> bool {
+fn lead(
+    (link, pages): (&Link, &InPlace<'_>),
+    terms: Terms,
+    subject: Subject,
+    still_granted: &dyn Fn() -> bool,
+) -> bool {
     let Terms { direction, local, remote, .. } = terms;
     let copy = |bytes: Range<u32>| {
         let (local, remote) = (local.part(bytes.clone()), remote.part(bytes));
-        copy_alone(link, (direction, &[local], remote), subject, still_granted)
+        copy_alone((link, pages), (direction, &[local], remote), subject, still_granted)
     };
     let joint = &link.outbound().joint;
     joint.offer(terms.to_words(), terms.pieces());
@@ -171,7 +175,7 @@ fn dismiss_helper(link: &Link) -> Range<u16> {
     let (taken_from, late) = (joint.close(), now() + HELPER_IS_LATE);
     while joint.finished_from() != taken_from {
         if now() > late {
-            RunningCopy::revoke(link, Withdrawn::Offer).into_iter().for_each(Revocation::wait);
+            link.revoke(Withdrawn::Offer).into_iter().for_each(Revocation::wait);
             break;
         }
         std::hint::spin_loop();
@@ -191,7 +195,14 @@ pub fn help(link: &Link, sink: &mut impl Sink) -> bool {
     let bytes = terms.bytes(piece..piece + 1);
     let (own, leaders) = (terms.remote.part(bytes.clone()), terms.local.part(bytes));
     let copy = (terms.direction.reversed(), &[own][..], leaders);
-    if !copy_alone(link, copy, Subject::default(), || joint.take_last(open)) {
+    let may_copy = || {
+        link.home.region(terms.key).is_some_and(|found| found.is_in_place())
+            && joint.take_last(open)
+    };
+    if !link
+        .memory
+        .in_place(&[own], |pages| copy_alone((link, pages), copy, Subject::default(), may_copy))
+    {
         // Perhaps the peer has gone out of reach, and then no more pieces must be taken.
         link.reached.set(None);
         return false;

@@ -140,7 +140,7 @@ pub fn is_urgent(packet: &Packet<'_>) -> bool {
 #[inline(always)]
 pub fn send_connected(link: &mut Link, packet: &Packet<'_>, source: SourceTag) -> bool {
     let (memory, label) =
-        (link.home.memory, Label { tag: source.0, kind: CONNECTED, detail: packet.mtu.code() });
+        (link.memory, Label { tag: source.0, kind: CONNECTED, detail: packet.mtu.code() });
     let pushed = link.outbox.push(
         (label, is_urgent(packet)),
         #[inline(always)]
@@ -168,7 +168,7 @@ pub fn send_loan(
 
 #[inline(always)]
 pub fn send_datagram(link: &mut Link, packet: &Packet<'_>, envelope: &Envelope) -> bool {
-    let (memory, label) = (link.home.memory, Label { kind: DATAGRAM, ..Label::default() });
+    let (memory, label) = (link.memory, Label { kind: DATAGRAM, ..Label::default() });
     let fill = |body: &mut [u8]| {
         let (front, payload) = body.split_at_mut(size_of::<Envelope>());
         front.copy_from_slice(envelope.as_bytes());

@@ -170,8 +170,7 @@ impl<S: Sink> Intake<'_, S> {
         way: (SourceTag, Option<Mtu>),
     ) -> Delivery {
         let borrowing = Borrowing::new(link, self.accounts, loan);
-        let payload =
-            Payload::Lent(Span { address: loan.address, length: loan.length }, &borrowing);
+        let payload = Payload::Lent(Span::unpinned(loan.address, loan.length), &borrowing);
         self.sink.deliver(&Arrival::connected(header, payload, way))
     }
 }

@@ -2,15 +2,18 @@
 
 use super::batching::Batching;
 use super::peer::Peer;
+use super::revocation::{Leaseholder, RunningCopy};
 use super::stream::Stream;
 use super::turns::Turns;
 use super::views::Views;
 use crate::home::Home;
 use device::{Error, Result};
+use pinning::{ProgramMemory, Visitor};
 use protocol::Station;
 use rustix::io::Errno;
 use shm::{
     Attention, Channel, ChannelId, Inbox, Ledger, Mailbox, Outbox, PeerMemory, Segment, SharedPool,
+    Withdrawn,
 };
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -38,6 +41,9 @@ struct DatagramWait {
 
 pub struct Link {
     pub home: &'static Home,
+    pub memory: ProgramMemory,
+    /// The peer, as one that copies to and from that memory.
+    visitor: Arc<dyn Visitor>,
     pub station: Station,
     pub peer: Peer,
     pub mailbox: Segment<Mailbox>,
@@ -70,7 +76,7 @@ pub struct Link {
 impl Link {
     /// Makes a channel from `own` to `station`, and tells the latter.
     pub fn open(
-        home: &'static Home,
+        (home, memory): (&'static Home, ProgramMemory),
         own: Station,
         station: Station,
         pool: Arc<SharedPool>,
@@ -96,8 +102,13 @@ impl Link {
         let announce = |channel| Ok((channel, mailbox.senders.add(id.to_word()).ok_or_else(full)?));
         let announced = home.arena.channel(id).map_err(unmappable).and_then(announce);
         let (channel, place) = announced.inspect_err(|_| home.ledger.channels.remove(number))?;
+        let visitor: Arc<dyn Visitor> =
+            Arc::new(Leaseholder { channel: channel.clone(), board: peer.board.clone() });
+        memory.pins().admit(visitor.clone());
         let link = Self {
             home,
+            memory,
+            visitor,
             station,
             peer,
             mailbox,
@@ -124,9 +135,18 @@ impl Link {
 
     /// Gives the channel back. The peer has gone.
     pub fn close(self) {
+        self.memory.pins().dismiss(&self.visitor);
         if self.home.arena.clear_channel(self.id).is_ok() {
             self.home.ledger.channels.remove(self.id.number.into());
         }
+    }
+
+    /// Keeps the peer from starting a copy under `withdrawn`. There may be one under way.
+    pub fn revoke(&self, withdrawn: Withdrawn) -> Option<RunningCopy> {
+        let holding = self.outbound().lease.revoke(withdrawn)?;
+        let peer =
+            Leaseholder { channel: self.outbox.channel().clone(), board: self.peer.board.clone() };
+        Some(RunningCopy { peer, holding })
     }
 
     #[inline]

@@ -7,6 +7,7 @@ use super::link::Link;
 use super::peer::Peer;
 use crate::home::Home;
 use device::{Error, Notes, Result};
+use pinning::ProgramMemory;
 use protocol::{Lane, MemberId, NodeId, QpBlock, Station};
 use rustc_hash::FxHashMap;
 use shm::{ChannelId, Inbox, Mailbox, Segment, SharedPool};
@@ -32,6 +33,7 @@ pub struct Target {
 
 pub struct Links {
     pub home: &'static Home,
+    pub memory: ProgramMemory,
     own: Station,
     pub mailbox: Segment<Mailbox>,
     pool: Arc<SharedPool>,
@@ -54,6 +56,7 @@ impl Links {
             (Station { member: home.member, lane }, Error::from_system("map its queues"));
         Ok(Self {
             home,
+            memory: home.memory.another(),
             own,
             mailbox: home.arena.mailbox(own).map_err(&failed)?,
             pool: SharedPool::new(home.arena.chunks(own).map_err(&failed)?),
@@ -130,7 +133,7 @@ impl Links {
             return Ok(Some(link));
         }
         // The daemon tells of a departure only those whose channels it finds then.
-        let link = Link::open(self.home, self.own, station, self.pool.clone())?;
+        let link = Link::open((self.home, self.memory), self.own, station, self.pool.clone())?;
         if link.is_alive() {
             return Ok(Some(self.insert(link)));
         }
@@ -193,7 +196,12 @@ impl Links {
         let channel = self.home.arena.channel(id).map_err(Error::from_system("map its channel"))?;
         let link = match self.existing(id.sender) {
             Some(link) => link,
-            None => self.insert(Link::open(self.home, self.own, id.sender, self.pool.clone())?),
+            None => self.insert(Link::open(
+                (self.home, self.memory),
+                self.own,
+                id.sender,
+                self.pool.clone(),
+            )?),
         };
         self[link].inbox = Some(Inbox::new(channel));
         self.by_place.resize(self.by_place.len().max(place + 1), None);

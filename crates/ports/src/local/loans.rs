@@ -7,31 +7,29 @@ use super::copier::{self, WORTH_A_WAKE_UP};
 use super::frames::Loan;
 use super::link::Link;
 use crate::accounts::Accounts;
-use device::{Ends, Found, KeyTable, Life};
+use device::{Ends, Life};
 use shm::{Direction, Subject};
 use std::sync::atomic::Ordering::Relaxed;
 use transport::{Borrower, Span};
 use wire::{Counter, Key, Qpn};
 
-fn own_region(link: &Link, key: Key) -> Option<Found<'static>> {
-    KeyTable::new(link.home.tables.key_header, link.home.tables.keys).find(key)
-}
-
 /// Whether to lend `length` bytes under `key`.
 #[inline]
 pub fn is_wanted(link: &Link, key: Key, length: u32) -> bool {
     let pays =
-        || length >= WORTH_A_WAKE_UP && own_region(link, key).is_some_and(|found| found.is_huge());
-    // The null region has no bytes to fetch.
-    let has_bytes = || own_region(link, key).is_some_and(|found| found.region.address != 0);
+        || length >= WORTH_A_WAKE_UP && link.home.region(key).is_some_and(|found| found.is_huge());
+    // The null region has no bytes to fetch, and a displaced one has them elsewhere.
+    let has_bytes = || {
+        link.home.region(key).is_some_and(|found| found.region.address != 0 && found.is_in_place())
+    };
     link.home.accelerations.loans.applies(pays)
         && link.outbound().loans_fail.load(Relaxed) == 0
         && has_bytes()
 }
 
 /// `span` has just been found under `key`.
-pub fn describe(link: &Link, Span { address, length }: Span, key: Key, ends: &Ends) -> Loan {
-    let stamp = own_region(link, key).map_or(0, |found| found.stamp);
+pub fn describe(link: &Link, Span { address, length, .. }: Span, key: Key, ends: &Ends) -> Loan {
+    let stamp = link.home.region(key).map_or(0, |found| found.stamp);
     let life = Life::in_record(&link.home.tables.qps[ends.own_index as usize]).0.into();
     Loan { address, stamp, length, key: key.0, qp: ends.own.get(), index: ends.own_index, life }
 }

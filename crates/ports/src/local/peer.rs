@@ -48,8 +48,8 @@ impl Peer {
         self.keys().find(key)
     }
 
-    /// Whether `key` still stands for the registration with this stamp.
+    /// Whether `key` still stands for the registration with this stamp, at the same address.
     pub fn has_key(&self, key: Key, stamp: u64) -> bool {
-        self.key(key).is_some_and(|found| found.stamp == stamp)
+        self.key(key).is_some_and(|found| found.stamp == stamp && found.is_in_place())
     }
 }

@@ -9,7 +9,7 @@ use super::peer::Peer;
 use crate::accelerations::Setting;
 use crate::accounts::Accounts;
 use device::{Allowance, Found, Seen};
-use os::memory::ProgramMemory;
+use pinning::ProgramMemory;
 use shm::{Attention, Direction, Subject};
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use transport::{Access, RegionKind, Shortcut, SourceTag, Span, Spans};
@@ -76,6 +76,7 @@ fn admit<'a>(
     let granted = found.region.grant_remote(request.remote, request.length, request.needed, owner);
     match (granted, found.region.kind, request.length) {
         _ if !summary.established => Err(Decline::NotInStep),
+        _ if !found.is_in_place() => Err(Decline::OutOfReach),
         (Ok(target), RegionKind::Memory, 1..) => Ok(Grant { seen, found, target }),
         _ => Err(Decline::NotAdmitted),
     }
@@ -111,7 +112,7 @@ pub fn take(
     };
     let (target, subject) =
         (target.part(bytes.clone()), Subject(key, request.qp.attributes().dest_qp));
-    let still_granted = || found.is_current() && seen.is_current();
+    let still_granted = || found.is_in_place() && seen.is_current();
     let writes = request.needed == Access::REMOTE_WRITE;
 
     let views = home.accelerations.views;
@@ -125,7 +126,7 @@ pub fn take(
     {
         let _held = lease.take_for_mapped(subject);
         let is_copied = still_granted()
-            && copy_mapped(home.memory, request, local, view.translate(target.address));
+            && copy_mapped(link.memory, request, local, view.translate(target.address));
         is_copied.then(|| accounts.count(Counter::MappedCopy)).is_some()
     } else if request.atomic.is_some() || copier::peer_memory(link).is_none() {
         false
@@ -171,7 +172,10 @@ fn copy_mapped(
     if let Some(operation) = request.atomic {
         let aligned = (request.remote.address | target).is_multiple_of(8);
         if aligned {
-            memory.scatter(&execute_atomic(memory, target, operation).to_ne_bytes(), local);
+            memory.scatter(
+                &execute_atomic(memory, Span::unpinned(target, 8), operation).to_ne_bytes(),
+                local,
+            );
         }
         return aligned;
     }
@@ -179,14 +183,16 @@ fn copy_mapped(
     if local.iter().any(|span| span.address == 0) {
         return false;
     }
-    for &Span { address, length } in local {
-        let (from, to) = if request.needed == Access::REMOTE_WRITE {
-            (address, target)
-        } else {
-            (target, address)
-        };
-        memory.copy(from, to, length);
-        target += u64::from(length);
-    }
-    true
+    memory.in_place(local, |pages| {
+        for &Span { address, length, .. } in local {
+            let (from, to) = if request.needed == Access::REMOTE_WRITE {
+                (address, target)
+            } else {
+                (target, address)
+            };
+            pages.copy(from, to, length);
+            target += u64::from(length);
+        }
+        true
+    })
 }

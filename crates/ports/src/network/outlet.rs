@@ -5,6 +5,7 @@ use crate::home::Home;
 use crate::routes::CachedRoute;
 use device::Error;
 use os::udp::{SourcePort, Transmitter};
+use pinning::ProgramMemory;
 use protocol::Lane;
 use transport::{Packet, Path, Span, Spans};
 use wire::capture::Framing;
@@ -14,6 +15,7 @@ use wire::{Counter, Mtu, Qpn};
 
 pub struct Outlet {
     home: &'static Home,
+    memory: ProgramMemory,
     lane: Lane,
     transmitter: Transmitter,
     /// Whether the transmitter holds something that must not wait for the next poll.
@@ -24,7 +26,14 @@ pub struct Outlet {
 
 impl Outlet {
     pub fn new(home: &'static Home, lane: Lane, interface: u32) -> Self {
-        Self { home, lane, transmitter: Transmitter::new(interface), is_urgent: false, owed: None }
+        Self {
+            home,
+            memory: home.memory.another(),
+            lane,
+            transmitter: Transmitter::new(interface),
+            is_urgent: false,
+            owed: None,
+        }
     }
 
     pub fn address(
@@ -67,7 +76,7 @@ impl Outlet {
             spans.extend(Span::parts(packet.payload, offset..offset + length));
             self.transmitter.push(way, header.destination, end + padding as usize, |room| {
                 room[..start].copy_from_slice(&headers[..start]);
-                home.memory.gather(&spans, &mut room[start..end]);
+                self.memory.gather(&spans, &mut room[start..end]);
                 room[end..].fill(0);
                 if let Some(capture) = &home.capture {
                     check(home, capture.record(&Framing::Roce(*way.1), &header, &room[start..end]));

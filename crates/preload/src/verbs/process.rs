@@ -70,8 +70,8 @@ impl Process {
             return Ok(adapter);
         }
         // SAFETY: every address that reaches the adapter is one that the program gave to a verb.
-        let memory = unsafe { ProgramMemory::entrusted() };
-        let adapter = runtime::open(memory, move |event| events::deliver(self, event))?;
+        let entrust = |pins| unsafe { ProgramMemory::entrusted(pins) };
+        let adapter = runtime::open(entrust, move |event| events::deliver(self, event))?;
         Ok(self.adapter.get_or_init(|| adapter))
     }
 }

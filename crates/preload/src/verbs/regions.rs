@@ -231,7 +231,7 @@ pub extern "C" fn ibv_rereg_mr(
         }
         let place = domain.filter(|_| changes_domain).map(|domain| domain.place()).transpose()?;
         new.pd = place.as_ref().map_or(new.pd, |place| place.pd);
-        region.adapter()?.reregister(region.key, &new)?;
+        region.adapter()?.reregister(region.key, &new, moves)?;
 
         region.registration.set(new);
         if moves {

@@ -75,6 +75,10 @@ impl<T: Value> Atomic<T> {
         T::from_word(before)
     }
 
+    pub fn fetch_add(&self, value: T, order: Ordering) -> T {
+        T::from_word(self.watched().fetch_add(value.into(), order))
+    }
+
     pub fn fetch_or(&self, value: T, order: Ordering) -> T {
         T::from_word(self.watched().fetch_or(value.into(), order))
     }

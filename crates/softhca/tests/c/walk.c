@@ -4,10 +4,12 @@
  * A random walk over the verbs, checked against a model. There are several worlds of objects on one
  * device, each with its own random numbers. Threads take turns in them, so calls on different
  * worlds overlap and every object is used by every thread. All worlds add to one shared counter.
- * Every other world has its memory in a file, which the library can map a second time.
+ * Every other world has its memory in a file, which the library can map a second time. Now and then
+ * a world unmaps, moves or frees its memory, and its regions must keep their pages.
  */
 #include <errno.h>
 #include <infiniband/verbs.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -19,6 +21,7 @@
 
 enum { THREADS = 4, WORLDS = 6, PDS = 2, CQS = 2, MRS = 5, QPS = 4, DEPTH = 4, MEMORY = 8192 };
 enum { ALL_RIGHTS = 15 /* local write, and remote write, read and atomic */, MTU = 1024 };
+enum { PAGE = 4096, PAGES = MEMORY / PAGE, FRAMES = (MRS + 2) * PAGES, OWN_MAPPING = 1 << 20 };
 enum { SHORT = 200, LONG = MTU + 300 };
 
 struct region {
@@ -27,6 +30,9 @@ struct region {
     uint32_t start, length;
     /* The keys outlive the region, so that stale ones get used. */
     uint32_t lkey, rkey;
+    /* The address and the frames that the world's memory had when it was registered. */
+    uint8_t *memory;
+    int frames[PAGES];
 };
 
 /* Bytes of a world's memory, named through a region as it was at the time. */
@@ -62,7 +68,12 @@ struct world {
     struct expected expected[2 * DEPTH + 2];
     int expected_count;
     uint8_t *memory;
-    uint8_t model[MEMORY];
+    /* The file that it lies in, or 0; and the block from malloc that it lies in, or NULL. */
+    int file;
+    void *block;
+    /* What each page of memory holds, and which of them are the world's now. */
+    uint8_t model[FRAMES][PAGE];
+    int frames[PAGES];
 };
 
 static struct ibv_context *context;
@@ -93,6 +104,30 @@ static uint32_t below(uint32_t limit)
 static bool rarely(void)
 {
     return below(24) == 0;
+}
+
+static uint8_t *modelled(const int *frames, uint32_t offset)
+{
+    return &w->model[frames[offset / PAGE]][offset % PAGE];
+}
+
+static void read_model(struct piece piece, void *bytes)
+{
+    for (uint32_t i = 0; i < piece.length; i++)
+        ((uint8_t *)bytes)[i] = *modelled(w->regions[piece.region].frames, piece.start + i);
+}
+
+static void write_model(struct piece piece, const void *bytes)
+{
+    for (uint32_t i = 0; i < piece.length; i++)
+        *modelled(w->regions[piece.region].frames, piece.start + i) = ((uint8_t *)bytes)[i];
+}
+
+static void copy_in_model(struct piece from, struct piece to)
+{
+    uint8_t bytes[MEMORY];
+    read_model(from, bytes);
+    write_model(to, bytes);
 }
 
 /* Receives have odd ids and sends even ones, each counted in order. */
@@ -137,7 +172,8 @@ static void settle(void)
         if (polls > 10)
             usleep(100);
     }
-    AGREE(memcmp(w->memory, w->model, MEMORY), 0);
+    for (int page = 0; page < PAGES; page++)
+        AGREE(memcmp(w->memory + page * PAGE, w->model[w->frames[page]], PAGE), 0);
 }
 
 static void toggle_pd(void)
@@ -182,8 +218,10 @@ static void toggle_region(void)
         bool writable = rights & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC);
         struct ibv_mr *mr = ibv_reg_mr(w->pds[pd], w->memory + start, length, rights);
         AGREE(mr ? 0 : errno, writable && !(rights & IBV_ACCESS_LOCAL_WRITE) ? EINVAL : 0);
-        if (mr)
-            *r = (struct region){mr, pd, rights, start, length, mr->lkey, mr->rkey};
+        if (!mr)
+            return;
+        *r = (struct region){mr, pd, rights, start, length, mr->lkey, mr->rkey, w->memory};
+        memcpy(r->frames, w->frames, sizeof r->frames);
     }
 }
 
@@ -293,7 +331,8 @@ static bool allows(const struct queue_pair *q, struct piece piece, int rights)
 
 static struct ibv_sge element(struct piece piece)
 {
-    return (struct ibv_sge){(uintptr_t)w->memory + piece.start, piece.length, piece.lkey};
+    uint8_t *memory = w->regions[piece.region].memory;
+    return (struct ibv_sge){(uintptr_t)memory + piece.start, piece.length, piece.lkey};
 }
 
 static void post_receive(struct queue_pair *q)
@@ -318,7 +357,7 @@ static enum ibv_wc_status model_send(struct queue_pair *peer, struct piece sourc
     bool is_short = room.length < source.length;
     room.length = source.length; /* Only the bytes that move are checked. */
     if (!is_short && allows(peer, room, IBV_ACCESS_LOCAL_WRITE)) {
-        memmove(w->model + room.start, w->model + source.start, source.length);
+        copy_in_model(source, room);
         expect(peer, true, IBV_WC_SUCCESS, source.length);
         return IBV_WC_SUCCESS;
     }
@@ -336,13 +375,14 @@ static enum ibv_wc_status model_access(struct queue_pair *peer, enum ibv_wr_opco
         enter_error(peer);
         return IBV_WC_REM_ACCESS_ERR;
     }
-    uint8_t *here = w->model + local.start, *there = w->model + remote.start;
-    memcpy(opcode == IBV_WR_RDMA_WRITE ? there : here, opcode == IBV_WR_RDMA_WRITE ? here : there,
-           local.length);
+    if (opcode == IBV_WR_RDMA_WRITE)
+        copy_in_model(local, remote);
+    else
+        copy_in_model(remote, local);
     if (opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
         uint64_t word;
-        memcpy(&word, there, 8);
-        memcpy(there, &(uint64_t){word + 1}, 8);
+        read_model(remote, &word);
+        write_model(remote, &(uint64_t){word + 1});
     }
     return IBV_WC_SUCCESS;
 }
@@ -430,17 +470,103 @@ static void add_to_counter(struct queue_pair *q)
     AGREE(ibv_dereg_mr(target) || ibv_dereg_mr(result), 0);
 }
 
+/* Reads a whole region, parts of which the program may not see. */
+static void check_region(struct queue_pair *q)
+{
+    int index = below(MRS);
+    struct region *r = &w->regions[index];
+    if (!r->mr || r->pd != q->pd || q->state != IBV_QPS_RTS || !q->peer || !is_listening(q->peer))
+        return;
+    uint8_t found[MEMORY], expected[MEMORY];
+    struct piece whole = {index, r->lkey, r->start, r->length};
+    struct ibv_mr *target = ibv_reg_mr(w->pds[q->peer->pd], found, MEMORY, ALL_RIGHTS);
+    struct ibv_sge sge = element(whole);
+    struct ibv_send_wr *bad, request = {
+        .wr_id = 2 * q->sends_done, .sg_list = &sge, .num_sge = 1, .opcode = IBV_WR_RDMA_WRITE,
+        .wr.rdma = {(uintptr_t)found, target->rkey},
+    };
+    AGREE(ibv_post_send(q->qp, &request, &bad), 0);
+    expect(q, false, IBV_WC_SUCCESS, 0);
+    settle();
+    read_model(whole, expected);
+    AGREE(memcmp(found, expected, r->length) || ibv_dereg_mr(target), 0);
+}
+
+/* Gives a page of the world a frame of zeros that no region has. */
+static void renew_frame(int page)
+{
+    bool is_used[FRAMES] = {};
+    for (int other = 0; other < PAGES; other++) {
+        is_used[w->frames[other]] = true;
+        for (int i = 0; i < MRS; i++)
+            is_used[w->regions[i].frames[other]] = true;
+    }
+    w->frames[page] = (bool *)memchr(is_used, false, FRAMES) - is_used;
+    memset(w->model[w->frames[page]], 0, PAGE);
+}
+
+/* Maps new pages, over those at `address` unless that is NULL. */
+static uint8_t *map_pages(uint8_t *address, size_t size)
+{
+    int flags = (w->file ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS) | (address ? MAP_FIXED : 0);
+    off_t end = w->file ? lseek(w->file, 0, SEEK_END) : 0;
+    AGREE(w->file && ftruncate(w->file, end + size), 0);
+    address = mmap(address, size, PROT_READ | PROT_WRITE, flags, w->file ?: -1, end);
+    AGREE(address == MAP_FAILED, false);
+    return address;
+}
+
+static void replace_memory(void)
+{
+    if (w->block)
+        free(w->block);
+    else if (w->memory)
+        AGREE(munmap(w->memory, MEMORY), 0);
+    w->block = !w->file && below(2) ? calloc(1, OWN_MAPPING) : NULL;
+    w->memory = w->block ? (uint8_t *)(((uintptr_t)w->block + PAGE) & -PAGE) : map_pages(NULL, MEMORY);
+    for (int page = 0; page < PAGES; page++)
+        renew_frame(page);
+}
+
+/* The pages stay the same. */
+static void move_memory(void)
+{
+    if (w->block) {
+        size_t offset = w->memory - (uint8_t *)w->block;
+        w->block = realloc(w->block, OWN_MAPPING << below(4));
+        w->memory = (uint8_t *)w->block + offset;
+        return;
+    }
+    uint8_t *moved = map_pages(NULL, MEMORY);
+    for (int at = 0; at < MEMORY; at += PAGE)
+        AGREE(mremap(w->memory + at, PAGE, PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, moved + at) == MAP_FAILED, false);
+    w->memory = moved;
+}
+
+static void replace_page(void)
+{
+    int page = below(PAGES);
+    if (w->block || below(2))
+        AGREE(madvise(w->memory + page * PAGE, PAGE, w->file ? MADV_REMOVE : MADV_DONTNEED), 0);
+    else
+        map_pages(w->memory + page * PAGE, PAGE);
+    renew_frame(page);
+}
+
 static void step(void)
 {
     static void (*const on_objects[])(void) = {toggle_pd, toggle_cq, toggle_region, toggle_qp};
     static void (*const on_qp[])(struct queue_pair *) = {
         post_send, post_send, post_send, post_send, post_send, post_send,
-        post_receive, post_receive, reconnect, reconnect, query, add_to_counter,
+        post_receive, post_receive, reconnect, reconnect, query, add_to_counter, check_region,
     };
+    static void (*const on_memory[])(void) = {replace_memory, move_memory, replace_page};
     struct queue_pair *q = &w->qps[below(QPS)];
     uint32_t place = below(MEMORY);
-    w->memory[place] = w->model[place] = below(256);
-    if (!q->qp || !below(8))
+    w->memory[place] = *modelled(w->frames, place) = below(256);
+    if (!below(150))
+        on_memory[below(3)]();
+    else if (!q->qp || !below(8))
         on_objects[below(4)]();
     else if (rarely())
         change_state(q);
@@ -462,25 +588,18 @@ static void *wander(void *first)
     return NULL;
 }
 
-static uint8_t *map_memory(bool in_file)
-{
-    int file = in_file ? memfd_create("world", 0) : -1;
-    int flags = in_file ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS;
-    void *memory = mmap(NULL, MEMORY, PROT_READ | PROT_WRITE, flags, file, 0);
-    if (memory == MAP_FAILED || (in_file && ftruncate(file, MEMORY)))
-        exit(1);
-    return memory;
-}
-
 int main(int argc, char **argv)
 {
     steps = atoi(argv[2]);
     context = ibv_open_device(ibv_get_device_list(NULL)[0]);
     if (!context || ibv_query_gid(context, 1, 0, &gid))
         return 1;
-    for (int i = 0; i < WORLDS; i++)
-        worlds[i] = (struct world){PTHREAD_MUTEX_INITIALIZER, .random = {1, i, atoi(argv[1])},
-                                   .memory = map_memory(i % 2)};
+    mallopt(M_MMAP_THRESHOLD, OWN_MAPPING / 2);
+    for (int i = 0; i < WORLDS; i++) {
+        *(w = &worlds[i]) = (struct world){PTHREAD_MUTEX_INITIALIZER, .random = {1, i, atoi(argv[1])},
+                                           .file = i % 2 ? memfd_create("world", 0) : 0};
+        replace_memory();
+    }
 
     pthread_t threads[THREADS];
     for (intptr_t i = 0; i < THREADS; i++)

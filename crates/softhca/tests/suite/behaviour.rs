@@ -82,7 +82,7 @@ macro_rules! groups_about_traffic {
     };
 }
 groups_about_traffic! {
-    atomics datagrams dma_handles errors extended memory messages queues regions states windows xrc
+    atomics datagrams dma_handles errors extended memory messages pages queues regions states windows xrc
 }
 
 macro_rules! these_groups {

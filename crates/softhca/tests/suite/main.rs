@@ -16,6 +16,7 @@ mod lifecycle;
 mod linking;
 mod network;
 mod package;
+mod pinning;
 mod pyverbs;
 mod random_walk;
 mod rdma_cm;

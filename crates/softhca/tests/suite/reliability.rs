@@ -10,7 +10,7 @@ use rustix::process::{Signal, kill_process};
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, chown, symlink};
 
-fn rounds(by_default: u32) -> String {
+pub fn rounds(by_default: u32) -> String {
     format!("--rounds {}", std::env::var("SOFTHCA_ROUNDS").unwrap_or(by_default.to_string()))
 }
 
@@ -78,7 +78,7 @@ fn a_program_that_ran_exec_gets_nobodys_data() {
 }
 
 /// Both sides of the cases, as one command for the shell.
-fn both_sides(cases: &str) -> String {
+pub fn both_sides(cases: &str) -> String {
     let side = |name| format!("softhca run -- behaviour {name} rendezvous 127.0.0.1 {cases}");
     format!("{} | {{ read listening; {} && cat; }}", side("b"), side("a"))
 }

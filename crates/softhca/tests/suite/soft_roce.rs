@@ -32,7 +32,7 @@ impl Bench {
     fn linux(&self, line: &str) -> Program {
         let script = format!(
             "exec 3<>/dev/tcp/{}/{SHELL_PORT}; echo \"PATH=bin:\\$PATH; {{ {line}; }} 2>&1 </dev/null && echo succeeded; exit\" >&3
-             tee /dev/stderr <&3 | tail -1 | grep -qx succeeded",
+             said=$(cat <&3); echo \"$said\" >&2; [[ $said == *succeeded ]]",
             LINUXS[0]
         );
         self.host.command(&format!("bash -ec '{script}'"))
@@ -88,5 +88,12 @@ fn softhca_and_linux_serve_each_other() {
         let role = if server.is_some() { "-c" } else { "-s" };
         format!("rping {role} -a {} -C 10 -S 3000 -V", server.unwrap_or(own))
     });
+    // What the cases about pinned pages expect is what Linux does.
+    bench.host.compile("pages", &format!("cc -O1 {} -libverbs", crate::pinning::SOURCES));
+    for memory in ["", "--shared-memory"] {
+        let side = |name| format!("pages {memory} {name} /tmp/meeting {} pages.", LINUXS[0]);
+        let (b, a) = (side("b"), side("a"));
+        bench.linux(&format!("rm -f /tmp/meeting; {b} & until test -S /tmp/meeting; do sleep 0.1; done; {a} && wait \\$!")).succeeds();
+    }
     assert_eq!(bench.host.counter("drop_bad_icrc") + bench.host.counter("drop_malformed"), 0);
 }

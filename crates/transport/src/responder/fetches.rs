@@ -4,7 +4,7 @@ use super::{Outcome, Refusal};
 use crate::memory::resolve_remote;
 use crate::replies::{Answer, Reply};
 use crate::work::flush_rights;
-use crate::{Access, Arrival, AtomicOperation, Denial, Device, Pd, QueuePair, limits};
+use crate::{Access, Arrival, AtomicOperation, Denial, Device, Pd, QueuePair, Span, limits};
 use wire::packet::{Header, Operation};
 
 impl QueuePair {
@@ -88,7 +88,11 @@ impl QueuePair {
         // Earlier writes are visible already; only persistence takes work.
         if needed.contains(Access::FLUSH_PERSISTENT) {
             let length = if flush.whole_region { region.length } else { length.into() };
-            device.persist(self.number, span.address..span.address.saturating_add(length));
+            device.persist(
+                self.number,
+                span.pin,
+                span.address..span.address.saturating_add(length),
+            );
             self.responder.replies.unpersisted += 1;
         }
         Ok(())
@@ -123,7 +127,7 @@ impl QueuePair {
         aligned(header.remote.address)?;
         let span = resolve_remote(device, header.remote, 8, needed, (pd, self.number))
             .map_err(Refusal::access)?;
-        let original = device.atomic(aligned(span.address)?, operation);
+        let original = device.atomic(Span { address: aligned(span.address)?, ..span }, operation);
         if header.operation == Operation::AtomicWrite {
             return Ok(read_answer(header, pd));
         }

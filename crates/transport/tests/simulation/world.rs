@@ -36,6 +36,7 @@ impl Device for Machine {
             iova: BASE,
             length,
             address: BASE,
+            pin: wire::Pin::NONE,
             cpu: None,
         })
     }
@@ -67,8 +68,8 @@ impl Device for Machine {
         bytes.copy_from_slice(self.at(span));
     }
 
-    fn atomic(&mut self, address: u64, operation: AtomicOperation) -> u64 {
-        let word = self.at(Span { address, length: 8 });
+    fn atomic(&mut self, word: Span, operation: AtomicOperation) -> u64 {
+        let word = self.at(word);
         let old = u64::from_ne_bytes(word.try_into().unwrap());
         let new = match operation {
             AtomicOperation::CompareSwap { compare, swap } if old == compare => swap,
@@ -80,7 +81,7 @@ impl Device for Machine {
         old
     }
 
-    fn persist(&mut self, _: Qpn, _: std::ops::Range<u64>) {}
+    fn persist(&mut self, _: Qpn, _: wire::Pin, _: std::ops::Range<u64>) {}
 
     fn bind(&mut self, _: &Bind, _: Pd, _: Qpn) -> Result<(), String> {
         Err("no windows here".into())
@@ -301,7 +302,7 @@ impl World {
         let refuses = self.happens(self.weather.refusal);
         let lender = Lender { bytes: payload, fetched: RefCell::default(), refuses };
         let payload = match can_be_lent && self.happens(50) {
-            true => Payload::Lent(Span { address: BASE, length: payload.len() as u32 }, &lender),
+            true => Payload::Lent(Span::unpinned(BASE, payload.len() as u32), &lender),
             false => Payload::Carried(payload),
         };
         let arrival = Arrival::connected(&header, payload, (SOURCE, mtu));

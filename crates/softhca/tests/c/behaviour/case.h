@@ -291,6 +291,37 @@ struct server;
 struct server *start_server(struct ibv_cq **cqs, size_t count);
 void stop_server(struct server *);
 
+/* losses.c: the ways in which a program can lose pages that are registered. */
+
+#define PAGE (4 * KIB)
+
+/* The program loses all of it but its first and last page, or more. */
+struct victim {
+    uint8_t *start;
+    size_t size;
+    /* What `get` needs to be remembered. */
+    void *block;
+    int id;
+    /* Where the program can still see all of the region's pages, if anywhere. */
+    uint8_t *seen_at;
+    /* What has come to be at its addresses, if anything. */
+    uint8_t *stranger;
+    size_t stranger_size;
+};
+struct loss {
+    const char *name;
+    void (*get)(struct victim *), (*lose)(struct victim *);
+};
+enum { LOSS_COUNT = 26 };
+extern const struct loss LOSSES[LOSS_COUNT];
+void expect_stranger_is_untouched(const struct victim *);
+
+/* cases/pages.c */
+
+/* Tries every kind of request on regions that lose their pages in these ways, which are named with
+ * spaces between them. It connects if need be. */
+void expect_pages_are_kept_by(const char *names);
+
 /* usage.c: what this process holds. */
 
 struct usage {

@@ -187,6 +187,7 @@ int main(int count, char **arguments) {
     strncpy(rendezvous.sun_path, arguments[1], sizeof rendezvous.sun_path - 1);
     options.address = arguments[2];
 
+    signal(SIGCHLD, SIG_DFL);
     setlinebuf(stdout);
     if (me == B) {
         listener = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);

@@ -141,46 +141,6 @@ CASE(read_only_memory_can_only_be_a_source) {
     ON(B) expect_bytes(0, text, 8);
 }
 
-static const struct {
-    enum ibv_wr_opcode opcode;
-    size_t length;
-    bool only_protected;
-} LATE_ACCESSES[] = {
-    {IBV_WR_RDMA_WRITE, 8},           {IBV_WR_RDMA_WRITE, 100 * KIB},
-    {IBV_WR_RDMA_WRITE, 8, true},     {IBV_WR_RDMA_READ, 8},
-    {IBV_WR_RDMA_READ, 100 * KIB},    {IBV_WR_RDMA_READ, 8, true},
-    {IBV_WR_ATOMIC_FETCH_AND_ADD, 8}, {IBV_WR_ATOMIC_FETCH_AND_ADD, 8, true},
-};
-
-CASE_FOR(LATE_ACCESSES, memory_taken_away_later_fails_the_peer_and_spares_the_owner) {
-    CONNECT(.memory = map_private(SIZE));
-    release_buffer();
-    buffer = setup.memory;
-    ON(A) DO(SUCCESS, .opcode = row.opcode, .length = row.length);
-    ON(B) OK(row.only_protected ? mprotect(buffer, SIZE, PROT_NONE) : munmap(buffer, SIZE));
-    ON(A) {
-        POST(.opcode = row.opcode, .length = row.length);
-        enum ibv_wc_status status = next_completion(send_cq).status;
-        CHECK(status == IBV_WC_REM_ACCESS_ERR || status == IBV_WC_REM_OP_ERR);
-    }
-    buffer = NULL;
-}
-
-/* UCX does this as it exits. On hardware the data lands in pinned pages that nobody can see. */
-CASE(a_receive_whose_buffer_was_unmapped_swallows_its_message) {
-    CONNECT();
-    ON(B) {
-        uint8_t *pages = map_private(8 * KIB);
-        uint32_t lkey = MADE(ibv_reg_mr(pd, pages, 8 * KIB, IBV_ACCESS_LOCAL_WRITE))->lkey;
-        RECEIVE(.list = &(struct ibv_sge){(uintptr_t)pages + 4 * KIB, 100, lkey}, .count = 1);
-        RECEIVE(.list = &(struct ibv_sge){(uintptr_t)pages + 4 * KIB - 50, 100, lkey}, .count = 1);
-        OK(munmap(pages + 4 * KIB, 4 * KIB));
-    }
-    /* What the program could still see in part is not dropped in silence. */
-    ON(A) DO(SUCCESS, .length = 100), DO(REM_OP_ERR, .length = 100);
-    ON(B) CHECK_EQUAL(RECEIVED(SUCCESS).byte_len, 100), RECEIVED(LOC_PROT_ERR);
-}
-
 CASE(private_memory_stays_private_across_fork) {
     CONNECT(.memory = map_private(SIZE));
     expect_connection_works();
@@ -200,14 +160,6 @@ CASE(private_memory_stays_private_across_fork) {
     CHECK_EQUAL(write(go[1], "", 1), 1);
     expect_child_succeeds(child);
     expect_connection_works();
-}
-
-CASE(discarded_pages_read_as_zero_to_the_peer_too) {
-    CONNECT(.memory = map_private(SIZE));
-    static const uint8_t zeros[64 * KIB];
-    ON(B) OK(madvise(buffer, sizeof zeros, MADV_DONTNEED));
-    ON(A) DO(SUCCESS, .opcode = IBV_WR_RDMA_READ, .length = sizeof zeros);
-    expect_bytes(0, zeros, sizeof zeros);
 }
 
 static atomic_bool stop;
