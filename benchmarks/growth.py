@@ -1,4 +1,4 @@
-"""What more threads, more peers and more ranks cost."""
+"""What more threads, more peers, more regions and more ranks cost."""
 
 import shlex
 
@@ -33,6 +33,15 @@ ROWS = [
         scale("idle 1000000 300"),
         {"with one": scale("idle 1000000 1")},
         floor=2,
+        goal=1,
+    ),
+    Row(
+        "unmap",
+        "Time to unmap a page between 1,000 regions",
+        NANOSECONDS,
+        scale("unmap 200000 1000"),
+        {"without regions": scale("unmap 200000 0")},
+        floor=1.1,
         goal=1,
     ),
     Row(

@@ -2,6 +2,7 @@
  *
  *     scale send|write|post SIZE COUNT SGES POOL THREADS QPS    messages a second, in millions
  *     scale register SIZE COUNT                                 microseconds for each region
+ *     scale unmap COUNT REGIONS                                 nanoseconds to unmap another page
  *     scale connect COUNT                                       microseconds for each pair of QPs
  *     scale loop COUNT THREADS      messages a second, in millions, each thread sending to itself
  *     scale bounce COUNT            microseconds for a message between two CQs of one thread
@@ -40,7 +41,7 @@ struct lane {
 static struct ibv_pd *pd;
 static struct ibv_mr *mr, peer_mr;
 static const char *mode;
-static size_t size, count, sges = 1, pool, threads, qps, peers;
+static size_t size, count, sges = 1, pool, threads, qps, peers, regions;
 
 static double seconds(void)
 {
@@ -223,13 +224,33 @@ static double registration(void)
 {
     open_device();
     char *memory = map(size);
-    struct ibv_mr **regions = NEED(calloc(count, sizeof *regions));
+    struct ibv_mr **all = NEED(calloc(count, sizeof *all));
     double start = seconds();
     for (size_t i = 0; i < count; i++)
-        regions[i] = NEED(ibv_reg_mr(pd, memory, size, RIGHTS));
+        all[i] = NEED(ibv_reg_mr(pd, memory, size, RIGHTS));
     for (size_t i = 0; i < count; i++)
-        NEED(!ibv_dereg_mr(regions[i]));
+        NEED(!ibv_dereg_mr(all[i]));
     return (seconds() - start) / count * 1e6;
+}
+
+/* The pages that go are untouched, so the kernel has little to do, and lie between the regions. */
+static double unmapping(void)
+{
+    enum { PAGE = 4096, AT_ONCE = 1000 };
+    open_device();
+    char *memory = map(2 * AT_ONCE * PAGE);
+    for (size_t i = 0; i < regions; i++)
+        NEED(ibv_reg_mr(pd, memory + 2 * (i % AT_ONCE) * PAGE, PAGE, RIGHTS));
+    double took = 0;
+    for (size_t round = 0; round < count / AT_ONCE; round++) {
+        double start = seconds();
+        for (size_t i = 0; i < AT_ONCE; i++)
+            NEED(!munmap(memory + (2 * i + 1) * PAGE, PAGE));
+        took += seconds() - start;
+        for (size_t i = 0; i < AT_ONCE; i++)
+            mmap(memory + (2 * i + 1) * PAGE, PAGE, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+    }
+    return took / count * 1e9;
 }
 
 static double connection(void)
@@ -422,6 +443,7 @@ static const struct {
     {"write", traffic, {&size, &count, &sges, &pool, &threads, &qps}},
     {"post", traffic, {&size, &count, &sges, &pool, &threads, &qps}},
     {"register", registration, {&size, &count}},
+    {"unmap", unmapping, {&count, &regions}},
     {"connect", connection, {&count}},
     {"loop", loop, {&count, &threads}},
     {"bounce", bounce, {&count}},

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use shm::KeyHeader;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use transport::{Access, Bind, Denial, Pd, Region, RegionKind, limits};
-use wire::{Key, Qpn};
+use wire::{Key, Pin, Qpn};
 
 /// `enum ibv_mw_type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,9 +27,25 @@ pub struct Registered {
     pub shared: bool,
 }
 
+/// What a region holds on to. The rest of it is only in the table.
+#[derive(Clone, Copy, Debug)]
+pub struct Holdings {
+    pub pd: Pd,
+    pub pin: Pin,
+    pub is_shared: bool,
+    pub names_cpu: bool,
+}
+
+impl Registered {
+    pub fn holdings(&self) -> Holdings {
+        let Region { pd, pin, cpu, .. } = self.region;
+        Holdings { pd, pin, is_shared: self.shared, names_cpu: cpu.is_some() }
+    }
+}
+
 #[derive(Debug)]
 enum Holder {
-    Region { registered: Registered, windows: u32 },
+    Region { holdings: Holdings, windows: u32 },
     Window { kind: WindowKind, pd: Pd, bound_to: Option<u32> },
 }
 
@@ -67,21 +83,21 @@ impl Keys {
 
     pub fn regions(&self) -> impl Iterator<Item = (Key, Region)> {
         self.holders.iter().filter_map(|(index, holder)| match holder {
-            Holder::Region { registered, .. } => Some((self.key_at(index), registered.region)),
+            Holder::Region { .. } => Some((self.key_at(index), self.region(self.key_at(index))?)),
             Holder::Window { .. } => None,
         })
     }
 
     pub fn add_region(&mut self, registered: Registered) -> Result<Key> {
-        let key = self.allocate(Holder::Region { registered, windows: 0 })?;
+        let key = self.allocate(Holder::Region { holdings: registered.holdings(), windows: 0 })?;
         self.publish(key, &registered.region, registered.shared);
         Ok(key)
     }
 
-    /// Puts another region under `key`, or none, and returns the one that was there.
-    pub fn replace_region(&mut self, key: Key, new: Option<Registered>) -> Result<Registered> {
+    /// Puts another region under `key`, or none, and returns what the one that was there held.
+    pub fn replace_region(&mut self, key: Key, new: Option<Registered>) -> Result<Holdings> {
         let index = self.table.index(key);
-        let Some(Holder::Region { registered, windows }) = self.holders.get_mut(index) else {
+        let Some(Holder::Region { holdings, windows }) = self.holders.get_mut(index) else {
             return Err(Error::no_such("memory region")());
         };
         require!(
@@ -89,9 +105,9 @@ impl Keys {
             BUSY,
             "the region is still in use by {windows} × bound memory window"
         );
-        let old = *registered;
+        let old = *holdings;
         if let Some(new) = new {
-            *registered = new;
+            *holdings = new.holdings();
             self.publish(key, &new.region, new.shared);
         } else {
             self.table.withdraw(index);

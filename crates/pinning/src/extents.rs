@@ -101,11 +101,6 @@ impl Extent {
 pub struct Stack(AtomicU64);
 
 impl Stack {
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.0.load(Acquire) as u32 == Pin::NONE.0
-    }
-
     pub fn push(&self, extents: &Extents, id: Id) {
         self.0.update(AcqRel, Acquire, |word| {
             extents[id].below.0.store(word as u32, Relaxed);

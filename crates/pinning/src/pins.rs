@@ -1,7 +1,7 @@
 //! A process's pins, and all who copy by them.
 //!
 //! Making and ending a pin only queues it. Whoever next takes the lock brings the tree up to date,
-//! so a program that never unmaps a region never pays for one.
+//! so a program that unmaps nothing near its regions does not pay for one.
 
 use crate::extents::{Id, Place, Stack};
 use crate::forced::Forced;
@@ -43,6 +43,8 @@ pub struct Pins {
     /// Odd while the lock is held, and so the tree may be changing.
     version: AtomicU32,
     queue: Stack,
+    /// No pin that is still to go into the tree lies below the first address, or above the second.
+    bounds: [AtomicU64; 2],
     /// How many of those in the queue have ended.
     ended: AtomicU32,
     /// The first of a list, which nobody goes through.
@@ -62,6 +64,7 @@ impl Pins {
             tree: Tree::default(),
             version: 0.into(),
             queue: Stack::default(),
+            bounds: [u64::MAX.into(), 0.into()],
             ended: 0.into(),
             gates: Gate::default(),
             has_barrier: membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok(),
@@ -79,13 +82,18 @@ impl Pins {
         let (pin, pages) = (self.tree.extents.allocate()?, whole_pages(memory));
         let first = &self.tree.extents[pin];
         first.origin.store(pages.start, Relaxed);
-        first.set_range(pages);
+        first.set_range(pages.clone());
         first.set_place(Place::Program);
         first.pin.set(Some(pin));
         first.next.set(None);
         first.set_notice(None);
         first.state.store(QUEUED, Relaxed);
         self.queue.push(&self.tree.extents, pin);
+        let [lowest, highest] = &self.bounds;
+        if pages.start < lowest.load(SeqCst) || pages.end > highest.load(SeqCst) {
+            lowest.fetch_min(pages.start, SeqCst);
+            highest.fetch_max(pages.end, SeqCst);
+        }
         Ok(pin)
     }
 
@@ -168,10 +176,15 @@ impl Pins {
     /// Takes no lock. If it says no, no pin that was made before has a page there.
     #[inline]
     pub(crate) fn may_be_in(&self, range: &Range<u64>) -> bool {
-        let (is_settled, version) = (self.queue.is_empty(), self.version.load(Acquire));
+        if range.is_empty() {
+            return false;
+        }
+        let [lowest, highest] = self.bounds.each_ref().map(|bound| bound.load(Acquire));
+        let (is_settled, version) =
+            (range.end <= lowest || highest <= range.start, self.version.load(Acquire));
         let is_clear = is_settled && version % 2 == 0 && self.tree.first_in(range).is_none();
         fence(Acquire);
-        !range.is_empty() && (!is_clear || self.version.load(Relaxed) != version)
+        !is_clear || self.version.load(Relaxed) != version
     }
 
     pub(crate) fn lock(&self) -> Locked<'_> {
@@ -203,7 +216,10 @@ impl Deref for Locked<'_> {
 
 impl Locked<'_> {
     fn settle(&mut self) {
-        let Pins { tree, queue, ended, .. } = self.pins;
+        let Pins { tree, queue, bounds: [lowest, highest], ended, .. } = self.pins;
+        lowest.store(u64::MAX, SeqCst);
+        highest.store(0, SeqCst);
+        fence(SeqCst);
         ended.store(0, Relaxed);
         while let Some(pin) = queue.pop(&tree.extents) {
             let state =

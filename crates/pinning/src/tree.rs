@@ -89,15 +89,36 @@ impl Tree {
 
     /// Its range must not change until it is removed.
     pub fn insert(&self, id: Id) {
-        let [before, after] = self.split(self.root.get(), self.key(id));
-        self.root.set(self.join(self.join(before, self.attach(id, [None, None])), after));
+        self.root.set(self.with(self.root.get(), id));
     }
 
     pub fn remove(&self, id: Id) {
-        let (start, number) = self.key(id);
-        let [before, rest] = self.split(self.root.get(), (start, number));
-        let [_, after] = self.split(rest, (start, number + 1));
-        self.root.set(self.join(before, after));
+        self.root.set(self.without(self.root.get(), id));
+    }
+
+    fn with(&self, top: Option<Id>, id: Id) -> Option<Id> {
+        let Some(top) = top.filter(|&top| rank(top) > rank(id)) else {
+            return self.attach(id, self.split(top, self.key(id)));
+        };
+        let (extent, child) = (&self.extents[top], self.child_toward(top, id));
+        child.set(self.with(child.get(), id));
+        extent.reach.store(self.reach(Some(top)).max(self.extents[id].range().end), Relaxed);
+        Some(top)
+    }
+
+    fn without(&self, top: Option<Id>, id: Id) -> Option<Id> {
+        let top = top?;
+        if top == id {
+            let [left, right] = self.children(id);
+            return self.join(left, right);
+        }
+        let child = self.child_toward(top, id);
+        child.set(self.without(child.get(), id));
+        self.attach(top, self.children(top))
+    }
+
+    fn child_toward(&self, top: Id, id: Id) -> &Link {
+        &self.extents[top].children[usize::from(self.key(top) < self.key(id))]
     }
 
     fn key(&self, id: Id) -> (u64, u32) {

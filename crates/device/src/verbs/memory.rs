@@ -4,7 +4,7 @@ use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::key_table::Found;
-use crate::keys::{Registered, WindowKind};
+use crate::keys::{Holdings, Registered, WindowKind};
 use crate::port::Port;
 use crate::registry::{Registry, Users};
 use crate::require;
@@ -62,7 +62,7 @@ impl<H: Host> Device<H> {
             let mut registry = self.registry()?;
             registry.pd(registration.pd)?;
             let key = self.common.keys().add_region(registered)?;
-            self.count_region(&mut registry, &registered.region, 1);
+            self.count_region(&mut registry, registered.holdings(), 1);
             Ok(key)
         })
     }
@@ -141,26 +141,29 @@ impl<H: Host> Device<H> {
         let mut registry = self.registry_to_clear_up()?;
         new.map(|new| registry.pd(new.region.pd).map(drop)).transpose()?;
         let old = self.common.keys().replace_region(key, new)?;
-        self.count_region(&mut registry, &old.region, -1);
+        self.count_region(&mut registry, old, -1);
         if let Some(new) = new {
-            self.count_region(&mut registry, &new.region, 1);
+            self.count_region(&mut registry, new.holdings(), 1);
         }
         drop(registry);
         // Having had a shard's lock also means that no copy of its own is under way.
         self.for_each_shard(|shard| {
             shard.revoke(Withdrawn::Key(key));
-            shard.ports().filter(|_| old.shared).for_each(|(_, port)| port.announce_region_gone());
+            shard
+                .ports()
+                .filter(|_| old.is_shared)
+                .for_each(|(_, port)| port.announce_region_gone());
         })?;
-        if new.is_none_or(|new| new.region.pin != old.region.pin) {
-            self.host().unpin(old.region.pin);
+        if new.is_none_or(|new| new.region.pin != old.pin) {
+            self.host().unpin(old.pin);
         }
         Ok(())
     }
 
-    fn count_region(&self, registry: &mut Registry, region: &Region, change: i32) {
+    fn count_region(&self, registry: &mut Registry, region: Holdings, change: i32) {
         let keys = &mut registry.pds[region.pd.0 as usize].keys;
         *keys = keys.wrapping_add_signed(change);
-        if region.cpu.is_some() {
+        if region.names_cpu {
             self.common.steered_regions.fetch_add(change as u32, Relaxed);
         }
     }
@@ -242,9 +245,9 @@ impl Registration {
             INVAL,
             "{length} bytes at {address:#x} run past the end of the address space"
         );
-        let page = rustix::param::page_size() as u64;
+        let page = os::memory::page_size();
         require!(
-            zero_based || iova % page == address % page,
+            zero_based || (iova ^ address) & (page - 1) == 0,
             INVAL,
             "iova {iova:#x} and address {address:#x} differ in their offset within a page"
         );

@@ -9,6 +9,8 @@ use rustix::mm::{Advice, MsyncFlags};
 use std::ffi::c_void;
 use std::ops::Range;
 use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// `PROCMAP_QUERY`, from Linux 6.11, and its flag `COVERING_OR_NEXT_VMA`.
 const QUERY: Opcode = 0xc068_6611;
@@ -246,9 +248,19 @@ impl AddressSpace {
     }
 }
 
+/// It takes no lock, even the first time.
+#[inline]
+pub fn page_size() -> u64 {
+    static SIZE: AtomicU64 = AtomicU64::new(0);
+    if SIZE.load(Relaxed) == 0 {
+        SIZE.store(rustix::param::page_size() as u64, Relaxed);
+    }
+    SIZE.load(Relaxed)
+}
+
 #[inline]
 pub fn whole_pages(range: Range<u64>) -> Range<u64> {
-    let mask = rustix::param::page_size() as u64 - 1;
+    let mask = page_size() - 1;
     range.start & !mask..range.end.saturating_add(mask) & !mask
 }
 

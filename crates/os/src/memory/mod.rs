@@ -8,6 +8,6 @@ mod view;
 
 pub use buffers::SharedBuffers;
 pub use huge_pages::HugePages;
-pub use mappings::{AddressSpace, FileId, Fit, Mapping, whole_pages};
+pub use mappings::{AddressSpace, FileId, Fit, Mapping, page_size, whole_pages};
 pub use memfd::empty_memfd;
 pub use view::View;
