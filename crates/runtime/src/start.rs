@@ -24,8 +24,7 @@ pub fn open(
 ) -> Result<&'static Adapter> {
     let (accelerations, secret) = (accelerations()?, secret()?);
     let unreadable = Error::from_system("read /proc/self/maps");
-    let (space, pinning) =
-        (AddressSpace::open().map_err(&unreadable)?, Pinning::new().map_err(unreadable)?);
+    let space = AddressSpace::open().map_err(&unreadable)?;
     let (daemon, node) = (Daemon::connect()?, os::control::node());
     let (member, arena) = daemon.join(node)?;
     let network = daemon.open_network()?.map(|(interface, socket)| (interface, Arc::new(socket)));
@@ -33,6 +32,8 @@ pub fn open(
     let sockets =
         sockets.transpose().map_err(Error::from_system("make a descriptor to wake its thread"))?;
     let (orders, capture) = daemon.take_orders()?;
+    // It is never dropped, so it comes after all else that needs a descriptor.
+    let pinning = Pinning::new().map_err(unreadable)?;
 
     let unmappable = Error::from_system("map the fabric's shared memory");
     let fabric = arena.fabric_page().map_err(&unmappable)?.leak();
