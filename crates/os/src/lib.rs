@@ -4,6 +4,7 @@ pub mod capture;
 pub mod control;
 pub mod interfaces;
 pub mod kept;
+pub mod loader;
 pub mod lock;
 pub mod memory;
 pub mod process;

@@ -55,6 +55,12 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// For work that a child must not inherit half done. The handlers of `fork` hold it too.
+pub fn keep_from_forking() -> MutexGuard<'static, ()> {
+    static FORK: Mutex<()> = Mutex::new(());
+    lock(&FORK)
+}
+
 /// A panic does not poison it: that is for its user to record.
 pub struct BiasedLock<T> {
     favourite: AtomicUsize,

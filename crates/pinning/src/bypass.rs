@@ -6,51 +6,13 @@
 
 use crate::bytes::pointer;
 use crate::machine;
-use libc::{PF_R, PF_X, PT_LOAD, c_int, c_void, dl_iterate_phdr, dl_phdr_info};
-use std::ffi::{CStr, CString};
+use libc::{PF_R, PF_X, PT_LOAD};
+use os::loader::{any_object, is_called};
 
 /// Reading more code than this would hold up the first registration.
 const MOST_BYTES: u64 = 16 << 20;
 /// The parts of the C library, and the kernel's own code.
 const FAMILIAR: [&str; 5] = ["libc.so", "libpthread.so", "librt.so", "ld-linux", "linux-vdso"];
-
-/// Visits the program and its libraries, until `visit` returns true. Returns whether it has.
-fn any_object<F: FnMut(&dl_phdr_info, &CStr) -> bool>(mut visit: F) -> bool {
-    unsafe extern "C" fn call<F: FnMut(&dl_phdr_info, &CStr) -> bool>(
-        object: *mut dl_phdr_info,
-        _: usize,
-        visit: *mut c_void,
-    ) -> c_int {
-        // SAFETY: the loader passes a description with a name, and the pointer that it was given.
-        unsafe { (*visit.cast::<F>())(&*object, CStr::from_ptr((*object).dlpi_name)).into() }
-    }
-    // SAFETY: `visit` outlives the call.
-    unsafe { dl_iterate_phdr(Some(call::<F>), (&raw mut visit).cast()) != 0 }
-}
-
-fn is_called(path: &CStr, name: &str) -> bool {
-    path.to_bytes()
-        .rsplit(|&byte| byte == b'/')
-        .next()
-        .is_some_and(|file| file.starts_with(name.as_bytes()))
-}
-
-/// How many objects have ever been loaded.
-pub fn loads() -> u64 {
-    let mut count = 0;
-    any_object(|object, _| {
-        count = object.dlpi_adds;
-        true
-    });
-    count
-}
-
-/// The path of the loaded library whose file's name begins so.
-pub fn path_of(name: &str) -> Option<CString> {
-    let mut found = None;
-    any_object(|_, path| is_called(path, name) && found.replace(path.to_owned()).is_none());
-    found
-}
 
 /// Whether anything may unmap memory unseen.
 pub fn is_possible() -> bool {

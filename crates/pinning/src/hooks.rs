@@ -8,6 +8,7 @@ use crate::obstacle::Obstacle;
 use crate::pins::Pins;
 use crate::{bypass, calls};
 use libc::{c_int, c_long};
+use os::loader;
 use rustix::fd::BorrowedFd;
 use rustix::io::Result;
 use rustix::mm::{Advice, MprotectFlags, madvise, mprotect};
@@ -41,7 +42,7 @@ impl Pinning {
 
     /// Keeps the pages of `memory` until the pin is [ended](Pins::end).
     pub fn pin(&self, memory: Range<u64>) -> Result<Pin> {
-        let loads = bypass::loads();
+        let loads = loader::loads();
         if self.loads.load(Acquire) != loads {
             if install(self.pins).is_err() || bypass::is_possible() {
                 self.pins.note_loophole();
@@ -67,7 +68,7 @@ pub fn check() -> Result<std::result::Result<(), Obstacle>> {
 }
 
 fn install(pins: &'static Pins) -> std::result::Result<(), Obstacle> {
-    let libraries = [Some(c"libc.so.6".to_owned()), bypass::path_of("libucm.so")];
+    let libraries = [Some(c"libc.so.6".to_owned()), loader::path_of("libucm.so")];
     for (index, (name, entry)) in FUNCTIONS.iter().zip(&ENTRIES).enumerate() {
         let found = libraries[usize::from(index >= IN_LIBC)]
             .as_ref()

@@ -1,8 +1,6 @@
 //! What libfabric needs beyond other programs.
 
 use super::process::Process;
-use libc::{c_int, c_void, dl_phdr_info};
-use std::ffi::CStr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -20,16 +18,5 @@ pub fn should_poll_first() -> bool {
 }
 
 pub fn is_loaded() -> bool {
-    unsafe extern "C" fn is_libfabric(
-        object: *mut dl_phdr_info,
-        _: usize,
-        _: *mut c_void,
-    ) -> c_int {
-        // SAFETY: the loader passes a valid description, whose name is a C string.
-        let path = unsafe { CStr::from_ptr((*object).dlpi_name) }.to_bytes();
-        let name = path.rsplit(|&byte| byte == b'/').next();
-        name.is_some_and(|name| name.starts_with(b"libfabric")).into()
-    }
-    // SAFETY: the callback ignores its data.
-    unsafe { libc::dl_iterate_phdr(Some(is_libfabric), std::ptr::null_mut()) != 0 }
+    os::loader::path_of("libfabric").is_some()
 }

@@ -7,7 +7,7 @@ use super::events::{self, EventQueue};
 use super::interruption::is_interrupting;
 use super::object::Leftover;
 use device::Result;
-use os::lock::lock;
+use os::lock::keep_from_forking;
 use runtime::{Adapter, ProgramMemory};
 use slab::Slab;
 use std::cell::Cell;
@@ -21,9 +21,6 @@ use wire::LinkKind;
 
 static CURRENT: AtomicPtr<Process> = AtomicPtr::new(null_mut());
 static GENERATION: AtomicU32 = AtomicU32::new(0);
-/// Held while an adapter is being opened, and across `fork`. So a child knows of every descriptor
-/// that it must close.
-static OPENING: Mutex<()> = Mutex::new(());
 
 thread_local!(static FORKING: Cell<Option<ManuallyDrop<MutexGuard<'static, ()>>>> = const { Cell::new(None) });
 
@@ -65,7 +62,8 @@ impl Process {
     }
 
     pub fn adapter(&'static self) -> Result<&'static Adapter> {
-        let _alone = lock(&OPENING);
+        // A child must know of every descriptor that it has to close.
+        let _alone = keep_from_forking();
         if let Some(adapter) = self.adapter.get() {
             return Ok(adapter);
         }
@@ -86,9 +84,9 @@ extern "C" fn watch_forks() {
 }
 
 extern "C" fn before_fork() {
-    // The verb that a signal handler has interrupted may be the one that is opening.
+    // The verb that a signal handler has interrupted may be holding the lock.
     if !is_interrupting() {
-        FORKING.set(Some(ManuallyDrop::new(lock(&OPENING))));
+        FORKING.set(Some(ManuallyDrop::new(keep_from_forking())));
     }
 }
 

@@ -85,8 +85,8 @@ CASE(forking_while_threads_are_inside_verbs) {
     CONNECT();
     pthread_t thread = start_thread(churn, NULL);
     ON(A)
-        for (int i = 0; i < 20; i++) {
-            pid_t child = fork();
+        for (int i = 0; i < 200; i++) {
+            pid_t child = fork_helper();
             if (child == 0) {
                 ibv_dereg_mr(mr);
                 open_device();
