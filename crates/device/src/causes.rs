@@ -3,6 +3,8 @@
 use crate::key_table::KeyTable;
 use crate::summary::{Life, Mismatch, Notes, Seen};
 use shm::Record;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Acquire;
 use transport::{
     Access, Denial, FailedRequest, Failure, QpKind, QpState, QueuePair, Rejection, SourceTag,
     Status,
@@ -63,6 +65,8 @@ pub enum Finding {
 /// A queue pair's peer, where a port can see it.
 pub struct Peer<'a> {
     pub record: &'a Record,
+    /// The record's, or the one that a shared receiver's copies have in common.
+    pub cursor: &'a AtomicU64,
     pub keys: KeyTable<'a>,
     /// The tag and the GIDs that it sees on our packets.
     pub source: SourceTag,
@@ -106,7 +110,8 @@ fn why_silent(qp: &QueuePair, request: &FailedRequest, peer: &Peer<'_>) -> Optio
     let (theirs, address) = (seen.summary.admission, qp.attributes().address);
     let Err(mismatch) = seen.summary.check(qp, peer.source) else {
         // With any PSN that was in flight, or the one after, it would have answered.
-        let (expected, (oldest, frontier)) = (seen.expected_psn(), request.psns);
+        let (expected, (oldest, frontier)) =
+            (Psn::new(peer.cursor.load(Acquire) as u32), request.psns);
         return (expected.since(oldest) < 0 || expected.since(frontier) > 0)
             .then_some(Finding::Psn(expected));
     };

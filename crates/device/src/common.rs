@@ -5,14 +5,15 @@ use crate::events::Event;
 use crate::host::{Host, Tables};
 use crate::key_table::KeyTable;
 use crate::keys::Keys;
+use crate::require;
 use os::lock::lock;
 use protocol::{DeviceDescription, PortDescription};
 use rustix::io::Errno;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
-use transport::Status;
-use wire::Qpn;
+use transport::{Path, Status};
+use wire::{Address, Gid, GlobalRoute, LinkKind, Qpn};
 
 const BUG: &str = "this is a bug in softhca";
 
@@ -24,6 +25,8 @@ pub struct Common<H> {
     /// How many regions name a CPU.
     pub steered_regions: AtomicU32,
     description: Apart<Mutex<Arc<DeviceDescription>>>,
+    /// The epoch of the fabric that every shard has followed.
+    followed: AtomicU64,
     pub doomed: Doomed,
     /// Why the device has failed, if it has.
     failure: OnceLock<String>,
@@ -45,6 +48,7 @@ impl<H: Host> Common<H> {
             keys: Apart(keys.into()),
             steered_regions: AtomicU32::new(0),
             description: Apart(Arc::new(description).into()),
+            followed: AtomicU64::new(0),
             doomed: Doomed::default(),
             failure: OnceLock::new(),
             is_broken: AtomicBool::new(false),
@@ -61,6 +65,43 @@ impl<H: Host> Common<H> {
 
     pub fn set_description(&self, description: DeviceDescription) {
         *lock(&self.description.0) = Arc::new(description);
+    }
+
+    /// Checks an address against its port, and finds the way there. Also gives the hop limit of the
+    /// IP route, if there is one.
+    pub fn path(&self, address: &Address) -> Result<(Path, Option<u8>)> {
+        let description = self.description();
+        let (port, global) =
+            (port_of(&description, address.port)?, address.global.unwrap_or_default());
+        if address.global.is_some() {
+            let index = global.sgid_index;
+            let in_use =
+                port.gids.get(usize::from(index)).is_some_and(|entry| entry.gid != Gid::ZERO);
+            require!(in_use, INVAL, "port {} has no GID at sgid_index {index}", address.port);
+        } else {
+            require!(
+                port.link != LinkKind::Roce,
+                INVAL,
+                "a RoCE address needs a GRH: set is_global, grh.dgid and grh.sgid_index"
+            );
+        }
+        // Connections that differ only in what does not steer them share a route.
+        let GlobalRoute { dgid, sgid_index, flow_label, hop_limit, traffic_class } = global;
+        let global =
+            address.global.map(|_| GlobalRoute { dgid, sgid_index, ..GlobalRoute::default() });
+        let found = self.host.resolve(&Address { static_rate: 0, global, ..*address })?;
+        let (route, service_level) = (found.route, address.service_level);
+        Ok((Path { route, flow_label, hop_limit, traffic_class, service_level }, found.hop_limit))
+    }
+
+    /// What the device publishes now holds for this epoch of the fabric.
+    pub fn note_followed(&self, epoch: u64) {
+        self.followed.store(epoch, Release);
+        self.host.note_followed(epoch);
+    }
+
+    pub fn is_behind_fabric(&self) -> bool {
+        self.tables.fabric.epoch() != self.followed.load(Acquire)
     }
 
     /// Returns whether this is the device's first failure.

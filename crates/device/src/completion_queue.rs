@@ -5,7 +5,7 @@ use crate::events::Cookie;
 use crate::require;
 use rustc_hash::FxHashMap;
 use std::time::Duration;
-use transport::{Completion, Slots, Status, limits};
+use transport::{Completion, Slots, Status, limits, round_up_less_one};
 use wire::Qpn;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,8 +48,6 @@ pub struct CompletionQueue {
     /// It has overflowed or failed, and takes no more entries.
     pub broken: bool,
     pub armed: Armed,
-    /// The last poll found it empty, and there has been no event since.
-    pub seems_empty: bool,
     pub cookie: Cookie,
     /// How many entries have ever left the front.
     popped: u64,
@@ -58,7 +56,6 @@ pub struct CompletionQueue {
     disowned: FxHashMap<Qpn, u64>,
 }
 
-/// Sizes round up as on mlx5, whose slack programs come to rely on.
 fn capacity_for(entries: u32) -> Result<u32> {
     let limit = limits::CQ_ENTRIES;
     require!(
@@ -66,7 +63,7 @@ fn capacity_for(entries: u32) -> Result<u32> {
         INVAL,
         "a CQ holds from 1 to {limit} entries, not {entries}"
     );
-    Ok(((entries + 1).next_power_of_two() - 1).min(limit))
+    Ok(round_up_less_one(entries, limit))
 }
 
 impl CompletionQueue {
@@ -77,7 +74,6 @@ impl CompletionQueue {
             timestamps,
             broken: false,
             armed: Armed::No,
-            seems_empty: false,
             cookie,
             popped: 0,
             disowned: FxHashMap::default(),
@@ -117,21 +113,22 @@ impl CompletionQueue {
         if self.armed.is_for(&completion) { self.fire() } else { Pushed::Quietly }
     }
 
-    /// An entry that has slipped in since a poll found the queue empty counts as new, as on mlx5.
-    /// UCX polls, then arms, and would sleep for ever.
+    /// Any entry that has not been polled counts as new: `mlx5_arm_cq` gives the adapter the
+    /// consumer's index.
     pub fn arm(&mut self, solicited_only: bool) -> Pushed {
         let narrow = solicited_only && self.armed != Armed::ForAny;
         self.armed = if narrow { Armed::ForSolicited } else { Armed::ForAny };
-        let mut entries = (0..self.len()).map(|index| &self.entries[index]);
-        if self.seems_empty && entries.any(|entry| self.armed.is_for(&entry.completion)) {
-            return self.fire();
-        }
-        Pushed::Quietly
+        let is_news = |index: usize| {
+            let entry = &self.entries[index];
+            self.armed.is_for(&entry.completion)
+                && !is_disowned(&self.disowned, entry, self.popped + index as u64)
+        };
+        if (0..self.len()).any(is_news) { self.fire() } else { Pushed::Quietly }
     }
 
     #[inline]
     fn fire(&mut self) -> Pushed {
-        (self.armed, self.seems_empty) = (Armed::No, false);
+        self.armed = Armed::No;
         Pushed::Notify
     }
 

@@ -3,7 +3,7 @@
 //! Locks are taken in this order: the registry, `following`, a shard, and one of [`Common`]'s.
 
 use crate::common::{Apart, Common};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::host::{Host, Tables};
 use crate::port::Revocation;
 use crate::registry::{Registry, Tie};
@@ -11,8 +11,10 @@ use crate::resources::{Chore, Queue};
 use crate::service::INJECTED;
 use crate::shard::{Leftovers, Shard};
 use crate::shards::{Shards, UNTIED};
+use crate::shared_receivers::SharedDomains;
 use os::lock::{Guard, lock};
 use protocol::faults::Fault;
+use protocol::xrc::{Change, News, Reply, Request};
 use protocol::{DeviceDescription, Lane};
 use shm::FabricPage;
 use std::ops::{Deref, DerefMut};
@@ -20,7 +22,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::panicking;
-use transport::Cq;
+use transport::{Cq, Path};
 
 pub struct Device<H: Host> {
     pub(crate) common: Arc<Common<H>>,
@@ -29,7 +31,7 @@ pub struct Device<H: Host> {
     fabric: &'static FabricPage,
     /// The epoch of the fabric that the shards have followed.
     epoch: AtomicU64,
-    following: Mutex<()>,
+    following: Mutex<SharedDomains>,
     registry: Apart<Mutex<Registry>>,
 }
 
@@ -41,15 +43,15 @@ impl<H: Host> Device<H> {
         secret: [u32; 5],
         (epoch, description): (u64, DeviceDescription),
     ) -> Self {
-        host.note_followed(epoch);
         let common = Arc::new(Common::new(host, tables, secret, description));
+        common.note_followed(epoch);
         Self {
             shards: Shards::new(|lane| Shard::new(common.clone(), lane)),
             common,
             open_lanes: AtomicU8::new(0),
             fabric: tables.fabric,
             epoch: epoch.into(),
-            following: Mutex::new(()),
+            following: Mutex::default(),
             registry: Apart(Mutex::default()),
         }
     }
@@ -193,7 +195,7 @@ impl<H: Host> Device<H> {
 
     #[cold]
     fn follow_change(&self) -> Result {
-        let alone = lock(&self.following);
+        let domains = self.shared_domains();
         let epoch = self.fabric.epoch();
         if epoch == self.epoch.load(Relaxed) {
             return Ok(());
@@ -203,17 +205,53 @@ impl<H: Host> Device<H> {
             description.map(|description| self.common.set_description(description)).is_some();
         // Chores take locks as verbs do, so they must wait until this is over.
         let mut leftovers = Vec::new();
-        for lane in self.lanes() {
+        let mut visit = |lane: Lane, work: &dyn Fn(&mut Shard<H>)| {
             let mut shard = self.shards.lock(|| lane);
             self.common.check_intact()?;
             shard.enter();
-            shard.unattended(|shard| shard.follow_fabric(concerns_qps));
+            shard.unattended(work);
             leftovers.extend(shard.leave());
+            Result::Ok(())
+        };
+        self.lanes()
+            .try_for_each(|lane| visit(lane, &|shard| shard.follow_fabric(concerns_qps)))?;
+        for News { domain, receiver, change } in self.take_xrc_news(&domains) {
+            let (Some(&place), path) = (domains.get(&domain), self.path_after(change)) else {
+                continue;
+            };
+            visit(place.1, &|shard| {
+                if let Err(error) = shard.follow_receiver(place, receiver, change, path) {
+                    self.host().report(&format!("QP {receiver} cannot follow a change: {error}"));
+                }
+            })?;
         }
-        self.host().note_followed(epoch);
+        self.common.note_followed(epoch);
         self.epoch.store(epoch, Release);
-        drop(alone);
+        drop(domains);
         leftovers.into_iter().try_for_each(|leftovers| self.finish(*leftovers))
+    }
+
+    /// While it is held, the device follows no change.
+    pub(crate) fn shared_domains(&self) -> MutexGuard<'_, SharedDomains> {
+        lock(&self.following)
+    }
+
+    fn take_xrc_news(&self, domains: &SharedDomains) -> Vec<News> {
+        match (!domains.is_empty()).then(|| self.host().ask_about_xrc(Request::TakeNews)) {
+            Some(Ok(Reply::News(news))) => news,
+            // Without the daemon the device is about to fail.
+            _ => Vec::new(),
+        }
+    }
+
+    /// The way to a shared receiver's peer, if a change leaves it with one.
+    fn path_after(&self, change: Change) -> Option<Path> {
+        let Change::Modified(attributes) = change else { return None };
+        let path = attributes.state.receives().then(|| self.common.path(&attributes.address))?;
+        let report = |error: &Error| {
+            self.host().report(&format!("an XRC receiver has no way to its peer: {error}"))
+        };
+        path.inspect_err(report).ok().map(|(path, _)| path)
     }
 
     /// Ends the device: every queue pair fails, and new objects are refused.
@@ -302,6 +340,12 @@ impl<H: Host> Device<H> {
             }
             Chore::AwaitOtherShards => self.for_each_shard(|_| ()),
             Chore::Inject(fault) => self.inject(&fault),
+            Chore::Share(request) => {
+                // The receiver may have been destroyed meanwhile.
+                let _ = self.host().ask_about_xrc(request);
+                self.follow_fabric()
+            }
+            Chore::CatchUp => self.for_each_shard(Shard::catch_up),
         })
     }
 }

@@ -58,7 +58,7 @@ impl From<Box<transport::Error>> for Error {
     fn from(error: Box<transport::Error>) -> Self {
         let errno = match error.kind {
             ErrorKind::Invalid | ErrorKind::InlineLimit => Errno::INVAL,
-            ErrorKind::Full => Errno::NOMEM,
+            ErrorKind::Full | ErrorKind::Excessive | ErrorKind::Early => Errno::NOMEM,
             ErrorKind::Unsupported => Errno::OPNOTSUPP,
         };
         Self(Box::new(Refusal { errno, cause: error.cause, kind: Some(error.kind) }))

@@ -4,7 +4,7 @@ use crate::error::Result;
 use crate::events::Event;
 use crate::key_table::Found;
 use crate::port::Port;
-use protocol::{DeviceDescription, Lane, QpBlock, Subscription};
+use protocol::{DeviceDescription, Lane, QpBlock, Subscription, xrc};
 use shm::{FabricPage, KeyHeader, Record};
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
@@ -19,6 +19,14 @@ pub struct Tables {
     pub qps: &'static [Record],
     pub keys: &'static [Record],
     pub key_header: &'static KeyHeader,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Resolved {
+    /// The number by which ports know the way.
+    pub route: u32,
+    /// That of the IP route, if there is one.
+    pub hop_limit: Option<u8>,
 }
 
 /// The methods up to [`report`](Self::report) are called under a shard's lock, so they must be quick
@@ -51,9 +59,10 @@ pub trait Host: Send + Sync + Sized + 'static {
     fn refresh(&self) -> Option<DeviceDescription>;
     /// What the device publishes now holds for this epoch.
     fn note_followed(&self, epoch: u64);
-    /// The number by which ports know the way to `address`.
-    fn route(&self, address: &Address) -> Result<u32>;
+    /// Finds the way to `address`. On a network that can take a second, and fail.
+    fn resolve(&self, address: &Address) -> Result<Resolved>;
     fn take_qp_block(&self) -> Result<QpBlock>;
+    fn ask_about_xrc(&self, request: xrc::Request) -> Result<xrc::Reply>;
     fn subscribe(&self, subscription: Subscription) -> Result;
     fn unsubscribe(&self, subscription: Subscription);
 

@@ -180,13 +180,18 @@ impl Keys {
         Ok(usage)
     }
 
-    pub fn invalidate(&mut self, key: Key, pd: Pd, qp: Qpn) -> std::result::Result<Usage, String> {
+    /// Only the queue pair that bound a window can invalidate it (IBTA volume 1, section 10.6.7.2), and no other
+    /// can be using it.
+    pub fn invalidate(&mut self, key: Key, pd: Pd, qp: Qpn) -> std::result::Result<(), String> {
         let region = self.region(key).ok_or_else(|| Denial::Unknown(key).to_string())?;
         match region.kind {
             _ if region.pd != pd => Err(Denial::OtherDomain(key).to_string()),
-            RegionKind::Window(Some(binder)) => {
+            RegionKind::Window(Some(binder)) if binder != qp => {
+                Err(Denial::OtherQp(key).to_string())
+            }
+            RegionKind::Window(Some(_)) => {
                 self.close_window(self.table.index(key));
-                Ok(if binder == qp { Usage::Here } else { Usage::Anywhere })
+                Ok(())
             }
             _ => {
                 Err(format!("key {key} cannot be invalidated: it is not a memory window of type 2"))

@@ -9,6 +9,7 @@ use crate::resources::{Chore, News, Resources};
 use protocol::faults::Fault;
 use std::collections::BTreeMap;
 use transport::{Arrival, Device, Span};
+use wire::packet::Service;
 use wire::{Counter, Gid, Key, Qpn};
 
 pub type Connection<H> = <<H as Host>::Port as Port>::Connection;
@@ -29,6 +30,11 @@ pub struct Queues<H: Host> {
 impl<H: Host> Queues<H> {
     #[inline(always)]
     fn deliver_to(&mut self, qpn: Qpn, arrival: &Arrival<'_>) -> Delivery {
+        // Its sender may know of a change to a shared receiver that this copy has yet to follow.
+        if arrival.header.service == Service::Xrc && self.resources.common.is_behind_fabric() {
+            self.resources.news.push(News::Chore(Chore::CatchUp));
+            return Delivery::Later;
+        }
         let Some(qp) = self.qps.get(qpn).filter(|qp| qp.port == self.receiving_port) else {
             self.resources.count(Counter::UnknownQp);
             return Delivery::Taken;

@@ -4,7 +4,9 @@ use crate::error::{Error, Result};
 use crate::pool::Pool;
 use crate::require;
 use crate::shards::Home;
+use crate::summary::Published;
 use arrayvec::ArrayVec;
+use protocol::xrc::DomainId;
 use protocol::{Lane, QpBlock};
 use rustix::io::Errno;
 use slab::Slab;
@@ -76,18 +78,14 @@ pub struct SrqEntry {
     pub pd: Pd,
     /// An XRC queue's number is drawn from the QP numbers, so that no other process has it.
     pub xrc: Option<(Qpn, Xrcd, Cq)>,
-}
-
-/// The file that names an XRC domain.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct FileIdentity {
-    pub device: u64,
-    pub inode: u64,
+    /// In a domain that spans processes, senders look that number up.
+    pub published: Option<Published>,
 }
 
 pub struct XrcDomain {
     pub tied: Tied,
-    pub file: Option<FileIdentity>,
+    /// What the fabric calls it, if a file names it.
+    pub shared: Option<DomainId>,
     pub handles: u32,
 }
 

@@ -9,6 +9,7 @@ use crate::key_table::RecentKeys;
 use crate::keys::Usage;
 use crate::sparse::Sparse;
 use protocol::faults::Fault;
+use protocol::xrc;
 use protocol::{DeviceDescription, Lane};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
@@ -39,6 +40,10 @@ pub enum Chore {
     /// Waiting until no other shard can be using a key that has been withdrawn.
     AwaitOtherShards,
     Inject(Fault),
+    /// Telling the other copies of a shared receiver.
+    Share(xrc::Request),
+    /// Following the fabric, and then taking the packets that have waited for that.
+    CatchUp,
 }
 
 pub struct SharedQueue {
@@ -171,11 +176,6 @@ impl<H: Host> Resources<H> {
             self.news.push(News::Overflow(cq));
         }
     }
-
-    fn note_withdrawal(&mut self, usage: Usage) {
-        self.news
-            .extend((usage == Usage::Anywhere).then_some(News::Chore(Chore::AwaitOtherShards)));
-    }
 }
 
 impl<H: Host> transport::Device for Resources<H> {
@@ -231,13 +231,14 @@ impl<H: Host> transport::Device for Resources<H> {
     }
 
     fn bind(&mut self, bind: &Bind, pd: Pd, qp: Qpn) -> std::result::Result<(), String> {
-        let usage = self.common.keys().bind(bind, pd, qp);
-        usage.map(|usage| self.note_withdrawal(usage))
+        if self.common.keys().bind(bind, pd, qp)? == Usage::Anywhere {
+            self.news.push(News::Chore(Chore::AwaitOtherShards));
+        }
+        Ok(())
     }
 
     fn invalidate(&mut self, key: Key, pd: Pd, qp: Qpn) -> std::result::Result<(), String> {
-        let usage = self.common.keys().invalidate(key, pd, qp);
-        usage.map(|usage| self.note_withdrawal(usage))
+        self.common.keys().invalidate(key, pd, qp)
     }
 
     fn find_shared_queue(&self, domain: Xrcd, number: u32) -> Option<SrqBinding> {

@@ -4,7 +4,9 @@ use crate::causes;
 use crate::host::Host;
 use crate::port::{Look, Port, Sent};
 use crate::queues::Queues;
+use crate::resources::{Chore, News};
 use crate::summary::Notes;
+use protocol::xrc::Request;
 use shm::Withdrawn;
 use std::mem::{replace, take};
 use transport::{QpState, Status};
@@ -121,6 +123,10 @@ impl<H: Host> Queues<H> {
             }
         }
         if let Some(failure) = failure {
+            if qpn.is_shared() {
+                qp.published.note_shared_failure();
+                resources.news.push(News::Chore(Chore::Share(Request::Fail(qpn))));
+            }
             let finding = port.explain(&mut qp.connection, &qp.core, &failure);
             resources.common.host.report(&causes::describe(qpn, &failure, finding));
         }

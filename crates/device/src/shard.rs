@@ -12,11 +12,12 @@ use crate::qp::QpTable;
 use crate::queues::Queues;
 use crate::resources::{Chore, News, Resources};
 use protocol::Lane;
+use protocol::xrc::{Change, Request};
 use std::collections::BTreeMap;
 use std::mem::{replace, take};
 use std::sync::Arc;
 use std::time::Duration;
-use transport::{Completion, Cq, QpKind, Slot};
+use transport::{Completion, Cq, QpEvent, QpKind, Slot};
 use wire::Qpn;
 
 /// This many turns empty a ring, so a peer that keeps sending cannot hold a verb up.
@@ -157,11 +158,10 @@ impl<H: Host> Shard<H> {
             queue.pop();
             taken += 1;
         }
-        queue.seems_empty = taken == 0 && wanted > 0;
         taken
     }
 
-    /// Asks for one [`Event::Completion`], for the next completion.
+    /// Asks for one [`Event::Completion`], once a completion is unpolled.
     pub fn arm(&mut self, cq: Cq, solicited_only: bool) -> Result {
         self.queues.resources.arm(cq, solicited_only)
     }
@@ -266,6 +266,11 @@ impl<H: Host> Shard<H> {
             for news in take(&mut self.queues.resources.news) {
                 match news {
                     News::Tell(event) => common.host.raise(event),
+                    // Every copy drains by itself.
+                    News::Qp(qpn, event) if qpn.is_shared() && event != QpEvent::Drained => {
+                        let request = Request::Change(qpn, Change::Event(event));
+                        self.leftovers().chores.push(Chore::Share(request))
+                    }
                     News::Qp(qpn, event) => {
                         let cookies = self.queues.qps.get(qpn).map_or(&[][..], |qp| &qp.cookies);
                         cookies

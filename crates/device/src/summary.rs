@@ -1,7 +1,8 @@
 //! What a device shows of each queue pair, so that its peer can check a request.
 
 use protocol::Lane;
-use shm::Record;
+use protocol::xrc::DomainId;
+use shm::{Record, SharedReceiver};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use transport::{Access, Admission, Pd, QpKind, QpState, QueuePair, Rejection, SourceTag};
@@ -168,9 +169,16 @@ impl Life {
     }
 }
 
+/// The domain of the XRC SRQ that has the record's number, if that spans processes.
+pub fn domain_of_queue(record: &Record) -> Option<DomainId> {
+    record.read().map(|(_, [.., domain])| DomainId(domain)).filter(|domain| domain.0 != 0)
+}
+
 /// The owner's side of a record.
 pub struct Published {
     record: &'static Record,
+    /// The record's, or the one that a shared receiver's copies have in common.
+    cursor: &'static AtomicU64,
     /// What the summary shows of the things that packets can change.
     shown: (QpState, bool),
     notes: Notes,
@@ -180,16 +188,35 @@ impl Published {
     pub fn new(record: &'static Record, lane: Lane) -> Self {
         let notes = Notes { lane, owes_replies: false, pauses: false, had_short_receive: false };
         record.flags.store(notes.to_word(), Release);
-        Self { record, shown: (QpState::Reset, false), notes }
+        Self { record, cursor: &record.cursor, shown: (QpState::Reset, false), notes }
+    }
+
+    pub fn share_cursor(&mut self, receiver: &'static SharedReceiver) {
+        self.cursor = &receiver.cursor;
+    }
+
+    pub fn note_shared_failure(&self) {
+        self.cursor.fetch_or(SharedReceiver::FAILED, Release);
+    }
+
+    pub fn has_shared_failure(&self) -> bool {
+        let is_shared = !std::ptr::eq(self.cursor, &self.record.cursor);
+        is_shared
+            && self.shown.0.receives()
+            && self.cursor.load(Acquire) & SharedReceiver::FAILED != 0
+    }
+
+    /// For the number of an XRC SRQ: leads senders to this lane's copies of the domain's receivers.
+    pub fn show_queue(&self, domain: DomainId) {
+        self.record.publish(next_stamp(), [0, 0, 0, 0, domain.0]);
     }
 
     pub fn show(&mut self, qp: &QueuePair) {
-        static STAMPS: AtomicU64 = AtomicU64::new(1);
         if !self.shown.0.receives() || !qp.state().receives() {
             let next = u64::from(Life::in_record(self.record).0.wrapping_add(1));
             self.record.cursor.store(with_psn(next << 32, qp.expected_psn()), Release);
         }
-        self.record.publish(STAMPS.fetch_add(1, Relaxed), Summary::of(qp).to_words());
+        self.record.publish(next_stamp(), Summary::of(qp).to_words());
         self.shown = (qp.state(), qp.is_established());
     }
 
@@ -217,12 +244,17 @@ impl Published {
     #[inline(always)]
     pub fn follow_cursor(&self, qp: &mut QueuePair) {
         if self.shown.0.receives() {
-            qp.skip_to(Psn::new(self.record.cursor.load(Acquire) as u32));
+            qp.skip_to(Psn::new(self.cursor.load(Acquire) as u32));
         }
     }
 
     #[inline(always)]
     pub fn set_expected(&self, psn: Psn) {
-        self.record.cursor.store(with_psn(self.record.cursor.load(Relaxed), psn), Release);
+        self.cursor.store(with_psn(self.cursor.load(Relaxed), psn), Release);
     }
+}
+
+fn next_stamp() -> u64 {
+    static STAMPS: AtomicU64 = AtomicU64::new(1);
+    STAMPS.fetch_add(1, Relaxed)
 }

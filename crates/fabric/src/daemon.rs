@@ -12,6 +12,7 @@ use crate::refusal::Refusal;
 use crate::status::RecentErrors;
 use crate::sysfs::Trees;
 use crate::traffic::{Account, Totals};
+use crate::xrc::XrcDomains;
 use os::control::{Connection, Listener, PROMPT_ANSWER};
 use protocol::files::FileId;
 use protocol::status::Program;
@@ -26,6 +27,8 @@ use wire::Counter;
 
 /// How long to stop accepting when descriptors have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+/// How long programs have to destroy their `rdma_cm` identifiers when the fabric is taken down.
+const TIME_TO_CLEAR_UP: Duration = Duration::from_secs(1);
 /// More than a socket holds, yet a program that never pauses cannot starve the others.
 const MOST_MESSAGES_AT_ONCE: usize = 1024;
 
@@ -49,7 +52,8 @@ pub(crate) enum Lifetime {
     New,
     WhileUsed,
     UntilDown,
-    Over,
+    /// It has been taken down. Until then, programs may clear up.
+    EndsBy(Instant),
 }
 
 /// Fields drop in order: the files go before the name is free, and the name before a client
@@ -59,6 +63,7 @@ pub struct Daemon {
     pub(crate) ports: SharedPorts,
     pub(crate) drivers: Drivers,
     pub(crate) members: Members,
+    pub(crate) xrc: XrcDomains,
     pub(crate) files: Files,
     pub(crate) network: Option<Network>,
     pub(crate) errors: RecentErrors,
@@ -103,6 +108,7 @@ impl Daemon {
             members: Members::new(create_arena()?, Totals::new(journal.clone()))?,
             faults: Faults::new(options.seed),
             journal,
+            xrc: XrcDomains::default(),
             files: Files::default(),
             network,
             errors: RecentErrors::default(),
@@ -165,8 +171,23 @@ impl Daemon {
                     || self.clients.values().any(|client| client.attached)
             }
             Lifetime::UntilDown => true,
-            Lifetime::Over => false,
+            Lifetime::EndsBy(end) => {
+                Instant::now() < end
+                    && self.drivers.rdma_cm.iter().any(|driver| driver.awaits_clearing_up())
+            }
         }
+    }
+
+    /// Ends the fabric. As in `cma_process_remove`, those who use the device hear first.
+    pub(crate) fn wind_up(&mut self) {
+        self.lifetime = Lifetime::EndsBy(Instant::now() + TIME_TO_CLEAR_UP);
+        self.remove_device(None);
+    }
+
+    /// The device is gone for one process, or for all.
+    pub(crate) fn remove_device(&mut self, process: Option<u32>) {
+        let cx = &mut Context { now: Instant::now(), files: &mut self.files };
+        self.drivers.all().for_each(|driver| driver.remove_device(cx, process));
     }
 
     /// Returns whether `ready` told of an ending.
@@ -229,6 +250,7 @@ impl Daemon {
             if let (Some(network), Some((envelope, header))) = (&mut self.network, owed) {
                 network.send_packet(envelope, &header, &[], &mut self.members.totals);
             }
+            self.xrc.forget(member, &self.members);
             self.members.depart(member, &mut *self.ports.borrow_mut());
             self.trees.show_counters(&self.members.totals);
             if let Some(network) = &mut self.network {
@@ -242,7 +264,7 @@ impl Daemon {
     /// Makes the network deliver what the members now own and subscribe to.
     pub(crate) fn align_network(&mut self) -> Result<(), Refusal> {
         let Some(network) = &mut self.network else { return Ok(()) };
-        network.steer(self.members.owners()).map_err(|errno| {
+        network.steer(self.members.owners(), self.xrc.any_holder()).map_err(|errno| {
             let blocks = self.members.owners().count();
             Refusal::new(errno, format!("the kernel cannot steer packets to the fabric's {blocks} blocks of QP numbers: {errno}"))
         })?;
@@ -293,7 +315,8 @@ impl Daemon {
     fn deadline(&mut self) -> Option<Instant> {
         let counters = self.trees.counters_due().filter(|_| !self.members.is_empty());
         let drivers = self.drivers.all().filter_map(|driver| driver.deadline());
-        drivers.chain(counters).chain(self.accept_resumes).min()
+        let end = if let Lifetime::EndsBy(end) = self.lifetime { Some(end) } else { None };
+        drivers.chain(counters).chain(self.accept_resumes).chain(end).min()
     }
 
     fn expire(&mut self) {
@@ -325,8 +348,14 @@ impl Daemon {
         if let Some(events) = changes {
             self.trees.show_ports(&*self.ports.borrow());
             self.members.announce(&events);
+            let cx = &mut Context { now: Instant::now(), files: &mut self.files };
+            self.drivers.all().for_each(|driver| driver.follow_ports(cx));
         }
         self.files.flush(&self.poller);
+        while let Some((node, counter)) = self.drivers.all().find_map(|driver| driver.next_count())
+        {
+            self.members.totals.add_count(node, counter, 1);
+        }
         if let (Some(network), Some(driver)) = (&mut self.network, &mut self.drivers.rdma_cm) {
             while let Some(datagram) = driver.next_outbound() {
                 network.send(&datagram, &mut self.members.totals);

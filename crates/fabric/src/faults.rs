@@ -3,7 +3,7 @@
 use crate::daemon::{Client, Daemon};
 use crate::refusal::Refusal;
 use protocol::faults::{Fault, Orders, Spec};
-use protocol::{MemberId, NodeId, QpBlock};
+use protocol::{MemberId, NodeId};
 use rustix::io::Errno;
 
 pub struct Faults {
@@ -104,7 +104,7 @@ impl Daemon {
                 pid.is_none_or(|pid| client.connection.peer_pid() == pid)
                     && node.is_none_or(|node| self.members.node_of(member) == Some(node))
                     && qp.is_none_or(|qp| {
-                        self.members.owners().any(|owned| owned == (QpBlock::of(qp), member))
+                        self.members.page().owner_of(qp).is_some_and(|owner| owner.member == member)
                     })
             })
         };

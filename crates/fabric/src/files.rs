@@ -15,6 +15,7 @@ use rustix::fd::OwnedFd;
 use rustix::io::{Errno, Result};
 use std::collections::VecDeque;
 use std::time::Instant;
+use wire::Counter;
 
 /// The kernel's side of a kind of device file. No method may block.
 ///
@@ -40,8 +41,24 @@ pub trait Driver {
         None
     }
 
+    /// Something that has happened on a node since the last call.
+    fn next_count(&mut self) -> Option<(NodeId, Counter)> {
+        None
+    }
+
     /// Takes a MAD from another host, and returns whether it made sense.
     fn take_inbound(&mut self, _cx: &mut Context, _datagram: &Datagram) -> bool {
+        false
+    }
+
+    /// The ports, or the host's interfaces, may have changed.
+    fn follow_ports(&mut self, _cx: &mut Context) {}
+
+    /// The device is gone for the files that one process has opened, or for all.
+    fn remove_device(&mut self, _cx: &mut Context, _opener: Option<u32>) {}
+
+    /// Whether a program has yet to let go of a device that has gone.
+    fn awaits_clearing_up(&self) -> bool {
         false
     }
 

@@ -7,6 +7,7 @@ mod files;
 mod journal;
 mod members;
 mod network;
+mod next_hop;
 mod poller;
 mod ports;
 mod rdma_cm;
@@ -17,6 +18,7 @@ mod status;
 mod subnet;
 mod sysfs;
 mod traffic;
+mod xrc;
 
 pub use assembly::StartError;
 pub use daemon::Daemon;

@@ -17,7 +17,7 @@ use wire::{Address, Gid};
 
 /// The first QP number is 0x4000.
 const FIRST_BLOCK: u16 = 4;
-const BLOCKS: u16 = QpBlock::COUNT as u16 - 1 - FIRST_BLOCK;
+const BLOCKS: u16 = QpBlock::SHARED.start - FIRST_BLOCK;
 
 struct Member {
     node: NodeId,
@@ -77,6 +77,16 @@ impl Members {
 
     pub fn arena(&self) -> &Arena {
         &self.arena
+    }
+
+    pub fn page(&self) -> &FabricPage {
+        &self.page
+    }
+
+    /// Has these members follow the fabric now, and not only before their next work.
+    pub fn stir(&self, members: &[MemberId]) {
+        self.page.advance_epoch();
+        members.iter().filter_map(|id| self.members.get(id)).for_each(Member::summon);
     }
 
     pub fn is_empty(&self) -> bool {

@@ -76,9 +76,15 @@ impl Network {
         }
     }
 
-    pub fn steer(&self, owners: impl Iterator<Item = (QpBlock, MemberId)>) -> Result<()> {
-        self.port
-            .steer(owners.filter_map(|(block, member)| Some((block, *self.slots.get(&member)?))))
+    /// `holder` is to refuse the requests to shared receivers that name nobody's SRQ.
+    pub fn steer(
+        &self,
+        owners: impl Iterator<Item = (QpBlock, MemberId)>,
+        holder: Option<MemberId>,
+    ) -> Result<()> {
+        let slot = |member| self.slots.get(&member).copied();
+        let slots = owners.filter_map(|(block, member)| Some((block, slot(member)?)));
+        self.port.steer(slots, holder.and_then(slot).unwrap_or(0))
     }
 
     /// Makes the host a member of just these multicast groups.

@@ -1,6 +1,8 @@
 //! What the daemon needs to know of a fabric's nodes and links, whatever their kind.
 
+use crate::refusal::Refusal;
 use crate::traffic::Volume;
+pub use management::cm::Resolution;
 use protocol::{DeviceDescription, NodeId, PortChange, Route};
 use rustix::fd::BorrowedFd;
 use std::cell::RefCell;
@@ -39,12 +41,22 @@ pub trait Ports {
     /// group's members.
     fn route(&self, node: NodeId, address: &Address) -> Route;
 
+    /// Checks an address that is about to be used. Only RoCE refuses one that leads nowhere.
+    fn resolve(&self, _node: NodeId, _address: &Address) -> Result<Resolution, Refusal> {
+        Ok(Resolution::Found { hop_limit: None })
+    }
+
+    /// That of the interface which a GID's entry names, unless it has been deleted.
+    fn hardware_address(&self, _interface: u32) -> Option<[u8; 6]> {
+        Some([0; 6])
+    }
+
     /// Whether a multicast from `node` to `address` arrives at a subscribed port.
     fn floods(&self, _node: NodeId, _address: &Address, _subscriber: (NodeId, u8)) -> bool {
         true
     }
 
-    /// `Some` if a description or a route may have changed since the last call.
+    /// `Some` if a description, a route or an interface may have changed since the last call.
     fn take_changes(&mut self) -> Option<Vec<PortEvent>>;
 
     /// Hears what `node` has sent to `address`, and got back, since the last call. All traffic

@@ -7,7 +7,7 @@ use rustix::process::{Resource, getrlimit};
 #[derive(Debug)]
 pub struct Refusal {
     errno: Errno,
-    cause: String,
+    pub cause: String,
 }
 
 impl Refusal {

@@ -4,6 +4,7 @@ use crate::assembly::contradiction;
 use crate::daemon::{Client, Daemon, Lifetime};
 use crate::files::Context;
 use crate::poller::Serial;
+use crate::ports::Resolution;
 use crate::refusal::Refusal;
 use crate::status::program_behind;
 use protocol::files::{DeviceFile, FileId, Operation};
@@ -26,7 +27,10 @@ impl Daemon {
     pub(crate) fn serve(&mut self, serial: Serial) {
         let Some(client) = self.clients.get(&serial) else { return };
         let answer = match client.connection.try_receive() {
-            Ok((Request::Down, _)) => return self.lifetime = Lifetime::Over,
+            Ok((Request::Down, _)) => return self.wind_up(),
+            Ok((Request::DeviceFailed, _)) => {
+                return self.remove_device(Some(client.connection.peer_pid()));
+            }
             Ok((Request::Report { cause }, _)) if let Some((_, program)) = &client.member => {
                 return self.errors.record(program.clone(), cause);
             }
@@ -92,12 +96,32 @@ impl Daemon {
                     (Reply::Notice(notice), socket)
                 }))
             }
+            Request::Resolve { address } => {
+                let member = self.member(serial)?;
+                let (ports, node) = (self.ports.borrow(), self.members.node_of(member));
+                match ports.resolve(node.unwrap_or_default(), &address)? {
+                    Resolution::Pending => plain(Reply::Done),
+                    Resolution::Found { hop_limit } => {
+                        let route = self.members.route(member, &address, &*ports)?;
+                        plain(Reply::Resolved { route, hop_limit })
+                    }
+                }
+            }
             Request::Routes { addresses } => {
                 let member = self.member(serial)?;
                 let ports = self.ports.borrow();
                 let routes =
                     addresses.iter().map(|address| self.members.route(member, address, &*ports));
                 plain(Reply::Routes(routes.collect::<Result<_, _>>()?))
+            }
+            Request::Xrc(request) => {
+                let (member, holder) = (self.member(serial)?, self.xrc.any_holder());
+                let reply = self.xrc.answer(member, request, &self.members)?;
+                if self.xrc.any_holder() != holder {
+                    // At worst, a request for no SRQ gets no NAK.
+                    let _ = self.align_network();
+                }
+                plain(Reply::Xrc(reply))
             }
             Request::Subscribe(subscription) => {
                 let member = self.member(serial)?;
@@ -136,7 +160,7 @@ impl Daemon {
                 self.lifetime = Lifetime::UntilDown;
                 plain(Reply::Done)
             }
-            Request::Down => plain(Reply::Done),
+            Request::Down | Request::DeviceFailed => plain(Reply::Done),
         }
     }
 

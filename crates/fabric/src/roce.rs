@@ -1,16 +1,20 @@
 //! The one port of a RoCE fabric, whose GIDs follow the host's IP addresses.
 
 use crate::assembly::StartError;
-use crate::ports::{PortEvent, Ports, host_description};
+use crate::next_hop;
+use crate::ports::{PortEvent, Ports, Resolution, host_description};
+use crate::refusal::Refusal;
+use management::cm::Path;
 use os::interfaces::{self, Interface, Watcher};
 use protocol::{
     DeviceDescription, FabricOptions, GidEntry, LinkKind, NodeId, PortChange, PortDescription,
     PortState, Reach, Route,
 };
 use rustix::fd::{AsFd, BorrowedFd};
+use rustix::io::Errno;
 use std::net::IpAddr;
 use wire::roce::mtu_within;
-use wire::{Address, Gid, Guid, Lid, Mtu, PKey};
+use wire::{Address, Gid, GlobalRoute, Guid, Lid, Mtu, PKey};
 
 const NODE: NodeId = NodeId(0);
 const PORT: u8 = 1;
@@ -29,6 +33,8 @@ const SPEED_EDR: u8 = 32;
 
 pub struct Roce {
     watcher: Watcher,
+    /// All that the host has.
+    interfaces: Vec<Interface>,
     /// The interface that `--netdev` names, as it was last seen.
     netdev: Option<Interface>,
     /// A fault has taken the port down.
@@ -48,11 +54,11 @@ impl Roce {
         let interfaces = interfaces::list()?;
         let netdev =
             options.netdev.as_ref().map(|name| find_netdev(&interfaces, name)).transpose()?;
-        let interfaces = in_use(interfaces, netdev.as_ref());
+        let used = in_use(&interfaces, netdev.as_ref());
         // Connection managers tell hosts apart by GUID.
         let unnamed =
             if netdev.is_some() { Guid(2 << 56 | fastrand::u64(..1 << 56)) } else { DEFAULT_GUID };
-        let guid = interfaces.first().and_then(guid_of).unwrap_or(unnamed);
+        let guid = used.first().and_then(guid_of).unwrap_or(unnamed);
         let port = PortDescription {
             link: LinkKind::Roce,
             state: PortState::Active,
@@ -69,13 +75,15 @@ impl Roce {
             pkeys: vec![PKey::DEFAULT],
             gids: Vec::new(),
         };
-        let mut roce = Self { watcher, netdev, unplugged: false, guid, port, changes: None };
-        roce.follow(&interfaces);
+        let mut roce =
+            Self { watcher, interfaces, netdev, unplugged: false, guid, port, changes: None };
+        roce.follow();
         Ok(roce)
     }
 
     /// Makes the port reflect the interfaces in use.
-    fn follow(&mut self, interfaces: &[Interface]) {
+    fn follow(&mut self) {
+        let interfaces = &in_use(&self.interfaces, self.netdev.as_ref());
         update_table(&mut self.port.gids, &gids_of(self.guid, interfaces, self.netdev.is_some()));
         let mut is_up = !self.unplugged;
         if let Some(netdev) = &mut self.netdev {
@@ -92,9 +100,9 @@ impl Roce {
     /// Looks at the interfaces again, and notes what has changed.
     fn survey(&mut self) {
         let Ok(interfaces) = interfaces::list() else { return };
-        let before = (self.port.clone(), self.netdev.clone());
-        self.follow(&in_use(interfaces, self.netdev.as_ref()));
-        if (&self.port, &self.netdev) != (&before.0, &before.1) {
+        let before = (self.port.clone(), std::mem::replace(&mut self.interfaces, interfaces));
+        self.follow();
+        if (&self.port, &self.interfaces) != (&before.0, &before.1) {
             let is_active = self.port.state == PortState::Active;
             let changes = [
                 (self.port.gids != before.0.gids, PortChange::Gids),
@@ -109,29 +117,48 @@ impl Roce {
         }
     }
 
-    fn reach(&self, source: Gid, destination: Gid) -> Result<Reach, String> {
+    /// The source and destination of the packets for an address.
+    fn gids(&self, address: &Address) -> Option<(Gid, Gid)> {
+        let GlobalRoute { sgid_index, dgid, .. } = address.global?;
+        let source = self.port.gids.get(usize::from(sgid_index))?.gid;
+        // As with IP, what goes to loopback comes from there, whether or not the table shows it.
+        let is_loopback =
+            dgid.to_ip().is_loopback() && source.to_ip().is_ipv4() == dgid.to_ip().is_ipv4();
+        (source != Gid::ZERO).then_some((if is_loopback { dgid } else { source }, dgid))
+    }
+
+    /// Where an address leads while the port is up. The errors are those of `rdma_resolve_ip`.
+    fn reach(&self, address: &Address) -> Result<Reach, Refusal> {
+        let refuse = |errno, cause: String| Err(Refusal::new(errno, cause));
+        let Some((source, destination)) = self.gids(address) else {
+            return refuse(Errno::INVAL, "the address names no source GID in use".into());
+        };
         let (from, to) = (source.to_ip(), destination.to_ip());
-        if self.port.state != PortState::Active {
-            return Err("the port is down".into());
-        }
-        if self.locate(destination).is_some() || to.is_loopback() {
-            return Ok(Reach::Port { node: NODE, port: PORT });
-        }
-        let outward = match &self.netdev {
-            None => Err(format!("{to} is not on this host, and the fabric has no --netdev")),
-            Some(Interface { name, addresses, .. }) if !addresses.contains(&from) => Err(format!(
-                "the source GID, {from}, is not an address of {name}; use another GID index"
-            )),
-            Some(_) if from.is_ipv4() != to.is_ipv4() => Err(format!(
-                "the source GID, {from}, and the destination, {to}, differ in IP version"
-            )),
+        let reach = match &self.netdev {
+            _ if to.is_unspecified() => refuse(Errno::INVAL, "the destination GID is zero".into()),
+            _ if from.is_ipv4() != to.is_ipv4() => refuse(
+                Errno::INVAL,
+                format!("the source GID, {from}, and the destination, {to}, differ in IP version"),
+            ),
+            _ if self.locate(destination).is_some() || to.is_loopback() => {
+                Ok(Reach::Port { node: NODE, port: PORT })
+            }
+            None => refuse(
+                Errno::NETUNREACH,
+                format!("{to} is not on this host, and the fabric has no --netdev"),
+            ),
+            Some(Interface { name, addresses, .. }) if !addresses.contains(&from) => refuse(
+                Errno::NETUNREACH,
+                format!(
+                    "the source GID, {from}, is not an address of {name}; use another GID index"
+                ),
+            ),
             Some(_) => Ok(Reach::Network),
         };
         if to.is_multicast() {
-            Ok(Reach::Group { members: Vec::new(), network: outward.is_ok() })
-        } else {
-            outward
+            return Ok(Reach::Group { members: Vec::new(), network: reach.is_ok() });
         }
+        reach
     }
 }
 
@@ -158,16 +185,33 @@ impl Ports for Roce {
     }
 
     fn route(&self, _node: NodeId, address: &Address) -> Route {
-        let gids = address.global.and_then(|global| {
-            let source = self.port.gids.get(usize::from(global.sgid_index))?.gid;
-            (source != Gid::ZERO).then_some((source, global.dgid))
-        });
-        let reach = match gids {
-            Some((source, destination)) => self.reach(source, destination),
-            None => Err("the address names no source GID in use".into()),
+        let reach = match self.reach(address) {
+            _ if self.port.state != PortState::Active => {
+                Reach::Nowhere { cause: "the port is down".into() }
+            }
+            reach => reach.unwrap_or_else(|refusal| Reach::Nowhere { cause: refusal.cause }),
         };
-        let reach = reach.unwrap_or_else(|cause| Reach::Nowhere { cause });
-        Route { reach, slid: Lid::NONE, dlid: Lid::NONE, gids, meter: 0 }
+        Route { reach, slid: Lid::NONE, dlid: Lid::NONE, gids: self.gids(address), meter: 0 }
+    }
+
+    /// As `ib_resolve_eth_dmac` does.
+    fn resolve(&self, _node: NodeId, address: &Address) -> Result<Resolution, Refusal> {
+        match (self.reach(address)?, &self.netdev, address.global) {
+            (Reach::Network, Some(netdev), Some(global)) => {
+                let to = global.dgid.to_ip();
+                next_hop::resolve(netdev, to).map_err(|error| {
+                    let cause = format!("cannot find a way to {to} on {}: {error}", netdev.name);
+                    Refusal::new(Errno::from_io_error(&error).unwrap_or(Errno::IO), cause)
+                })
+            }
+            (Reach::Port { .. }, ..) => Ok(Resolution::Found { hop_limit: Some(Path::HOP_LIMIT) }),
+            _ => Ok(Resolution::Found { hop_limit: None }),
+        }
+    }
+
+    fn hardware_address(&self, interface: u32) -> Option<[u8; 6]> {
+        let found = self.interfaces.iter().find(|known| known.index == interface)?;
+        Some(found.hardware_address.unwrap_or_default())
     }
 
     fn take_changes(&mut self) -> Option<Vec<PortEvent>> {
@@ -213,20 +257,21 @@ fn find_netdev(interfaces: &[Interface], name: &str) -> Result<Interface, StartE
 }
 
 /// The interfaces whose addresses are GIDs, with the one that best stands for the host first.
-fn in_use(mut interfaces: Vec<Interface>, netdev: Option<&Interface>) -> Vec<Interface> {
-    let Some(netdev) = netdev else {
-        interfaces.retain(|interface| !interface.addresses.is_empty());
-        interfaces.sort_by_key(|interface| {
-            (!interface.running, interface.loopback, !has_ipv4(interface))
-        });
+fn in_use(all: &[Interface], netdev: Option<&Interface>) -> Vec<Interface> {
+    let mut interfaces = all.to_vec();
+    if let Some(netdev) = netdev {
+        interfaces.retain(|interface| interface.index == netdev.index);
         return interfaces;
-    };
-    interfaces.retain(|interface| interface.index == netdev.index || interface.loopback);
-    interfaces.sort_by_key(|interface| interface.index != netdev.index);
-    // Programs prefer an IPv4 GID, and must not find that 127.0.0.1 is the only one.
-    if let [outer, loopback] = &mut interfaces[..] {
-        loopback.addresses.retain(|ip| ip.is_loopback() && (ip.is_ipv6() || has_ipv4(outer)));
     }
+    // No adapter has a loopback GID, so programs do not know to pass one over.
+    if all.iter().flat_map(|interface| &interface.addresses).any(|ip| !ip.is_loopback()) {
+        interfaces
+            .iter_mut()
+            .for_each(|interface| interface.addresses.retain(|ip| !ip.is_loopback()));
+    }
+    interfaces.retain(|interface| !interface.addresses.is_empty());
+    interfaces
+        .sort_by_key(|interface| (!interface.running, interface.loopback, !has_ipv4(interface)));
     interfaces
 }
 
@@ -257,12 +302,7 @@ fn gids_of(guid: Guid, interfaces: &[Interface], networked: bool) -> Vec<GidEntr
     });
     let mut entries: Vec<_> = addresses.filter(|entry| entry.gid != default.gid).collect();
     entries.sort_by_key(|entry| {
-        let ip = entry.gid.to_ip();
-        (
-            networked && ip.is_loopback(),
-            ip.is_ipv6(),
-            entry.gid.subnet_prefix() == LINK_LOCAL_PREFIX,
-        )
+        (entry.gid.to_ip().is_ipv6(), entry.gid.subnet_prefix() == LINK_LOCAL_PREFIX)
     });
     entries.insert(0, default);
     entries

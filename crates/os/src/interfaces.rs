@@ -15,6 +15,8 @@ pub struct Interface {
     /// It is up and has a carrier.
     pub running: bool,
     pub loopback: bool,
+    /// It finds its neighbours by ARP and its kin.
+    pub has_neighbours: bool,
     pub hardware_address: Option<[u8; 6]>,
     pub addresses: Vec<IpAddr>,
 }
@@ -68,6 +70,7 @@ unsafe fn record(interfaces: &mut Vec<Interface>, entry: &libc::ifaddrs) {
             index: query_socket().and_then(|s| netdevice::name_to_index(s, name)).unwrap_or(0),
             running: has(libc::IFF_UP) && has(libc::IFF_RUNNING),
             loopback: has(libc::IFF_LOOPBACK),
+            has_neighbours: !has(libc::IFF_NOARP | libc::IFF_LOOPBACK | libc::IFF_POINTOPOINT),
             ..Interface::default()
         });
         interfaces.len() - 1

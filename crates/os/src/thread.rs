@@ -155,3 +155,8 @@ pub(crate) fn context_switches() -> libc::c_long {
         usage.ru_nivcsw
     }
 }
+
+/// Unlike libc's, this is no cancellation point. A signal may cut it short.
+pub fn sleep(time: Duration) {
+    let _ = rustix::thread::nanosleep(&time.try_into().unwrap_or_default());
+}

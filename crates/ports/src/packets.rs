@@ -13,6 +13,7 @@ use protocol::{Reach, Station};
 use smallvec::SmallVec;
 use std::sync::atomic::Ordering::Relaxed;
 use transport::{Carrier, Packet, Path};
+use wire::packet::{Header, Service};
 use wire::{Counter, Mtu, Qpn};
 
 /// Why a packet has to wait.
@@ -69,7 +70,14 @@ impl Outlets<'_> {
     ) -> Result<(), Obstacle> {
         match (&route.route.reach, &mut self.network) {
             (&Reach::Port { node, .. }, _) => {
-                let link = match self.links.find(packet.header.destination, node) {
+                let Header { service, destination, shared_queue, .. } = *packet.header;
+                let found = match service {
+                    Service::Xrc => {
+                        self.links.find_for(destination, Some(Qpn::new(shared_queue)), node)
+                    }
+                    _ => self.links.find(destination, node),
+                };
+                let link = match found {
                     Ok(Some(target)) => {
                         let is_paused = !packet.header.service.is_reliable()
                             && is_paused(&self.links[target.link], &target);

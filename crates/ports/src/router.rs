@@ -83,8 +83,11 @@ impl Router {
         resources: &mut impl transport::Device,
         (allowance, has_turn): (&mut Allowance, bool),
     ) -> Sent {
-        let path = match &connection.way {
-            Way::Local(hop) => Some(hop.ends.path),
+        let path = match &mut connection.way {
+            Way::Local(hop) => {
+                hop.aim(qp, &mut self.links);
+                Some(hop.ends.path)
+            }
             Way::Nowhere(path) => Some(*path),
             Way::Unconnected | Way::Network(_) => None,
         };
@@ -183,6 +186,7 @@ impl Port for Router {
             (Way::Local(hop), _) if !self.accounts.home.is_packetwise() => hop,
             _ => return self.transmit_packets(connection, qp, resources, (allowance, has_turn)),
         };
+        hop.aim(qp, &mut self.links);
         let Some(target) = hop.target else {
             return self.transmit_packets(connection, qp, resources, (allowance, has_turn));
         };

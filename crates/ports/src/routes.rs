@@ -1,6 +1,7 @@
 //! Where each address leads. The daemon is asked before an address is used, and again when the
 //! fabric changes, so a port never has to ask.
 
+use device::Resolved;
 use os::lock::lock;
 use protocol::{DeviceDescription, LinkKind, NodeId, Reach, Route};
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -45,7 +46,7 @@ impl CachedRoute {
 struct Contents {
     device: Arc<DeviceDescription>,
     routes: Vec<Arc<CachedRoute>>,
-    numbers: FxHashMap<Address, u32>,
+    resolved: FxHashMap<Address, Resolved>,
 }
 
 /// All routes of a member, by number.
@@ -57,20 +58,25 @@ pub struct RouteTable {
 impl RouteTable {
     pub fn new(node: NodeId, device: DeviceDescription) -> Self {
         let contents =
-            Contents { device: device.into(), routes: Vec::new(), numbers: FxHashMap::default() };
+            Contents { device: device.into(), routes: Vec::new(), resolved: FxHashMap::default() };
         Self { node, contents: contents.into() }
     }
 
-    pub fn number_of(&self, address: &Address) -> Option<u32> {
-        self.lock().numbers.get(address).copied()
+    /// An address that has come to lead nowhere must be resolved again.
+    pub fn find(&self, address: &Address) -> Option<Resolved> {
+        let Contents { routes, resolved, .. } = &*self.lock();
+        let leads_nowhere = |found: &Resolved| {
+            let cached = &routes[found.route as usize];
+            cached.link == LinkKind::Roce && matches!(cached.route.reach, Reach::Nowhere { .. })
+        };
+        resolved.get(address).copied().filter(|found| !leads_nowhere(found))
     }
 
-    /// Returns the route's number.
-    pub fn add(&self, address: Address, route: Route) -> u32 {
-        let Contents { device, routes, numbers } = &mut *self.lock();
-        *numbers.entry(address).or_insert_with(|| {
+    pub fn add(&self, address: Address, route: Route, hop_limit: Option<u8>) -> Resolved {
+        let Contents { device, routes, resolved } = &mut *self.lock();
+        *resolved.entry(address).or_insert_with(|| {
             routes.push(CachedRoute::new(self.node, device.ports[0].link, address, route));
-            routes.len() as u32 - 1
+            Resolved { route: routes.len() as u32 - 1, hop_limit }
         })
     }
 

@@ -52,8 +52,16 @@ pub struct FileId(pub u32);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Operation {
     Write(#[serde(with = "serde_bytes")] Vec<u8>),
-    Read { capacity: u32 },
-    Ioctl { request: u32, argument: Vec<u8> },
+    Read {
+        capacity: u32,
+    },
+    Ioctl {
+        request: u32,
+        argument: Vec<u8>,
+    },
+    /// No system call. It succeeds if the next `rdma_cm` event is a disconnection, and makes the file
+    /// readable anew.
+    PutOffDisconnection,
 }
 
 /// What came of an [`Operation`]. A failure can have bytes for the program too.

@@ -8,7 +8,8 @@ mod messages;
 pub mod narrow;
 mod numbers;
 pub mod status;
+pub mod xrc;
 
 pub use messages::*;
 pub use numbers::*;
-pub use wire::{LinkKind, NodeId, PortChange, PortState};
+pub use wire::{LinkKind, NodeId, PortChange, PortState, QpBlock};

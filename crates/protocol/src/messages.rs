@@ -6,11 +6,11 @@
 
 use crate::faults::{Orders, Spec};
 use crate::files::{DeviceFile, FileId, Operation, Outcome};
-use crate::numbers::{Lane, MemberId, QpBlock, Station};
-use crate::status;
+use crate::numbers::{Lane, MemberId, Station};
+use crate::{status, xrc};
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
-use wire::{Address, Gid, Guid, Lid, LinkKind, Mtu, NodeId, PKey, PortChange, PortState};
+use wire::{Address, Gid, Guid, Lid, LinkKind, Mtu, NodeId, PKey, PortChange, PortState, QpBlock};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Request {
@@ -27,8 +27,13 @@ pub enum Request {
     /// Answered by [`Reply::Notice`], or by [`Reply::Done`] if there is none. It also says that the
     /// member has dealt with the one before.
     TakeNotice,
+    /// Comes before an address is first used. Answered by [`Reply::Resolved`], or by
+    /// [`Reply::Done`] while the next hop is being looked for.
+    Resolve { address: Address },
     /// Answered by [`Reply::Routes`], which hold until the fabric's epoch changes.
     Routes { addresses: Vec<Address> },
+    /// Answered by [`Reply::Xrc`].
+    Xrc(xrc::Request),
     /// A lane's first QP has attached to a multicast group. Answered by [`Reply::Done`].
     Subscribe(Subscription),
     /// Its last one has detached. Answered by [`Reply::Done`].
@@ -54,6 +59,8 @@ pub enum Request {
     /// Keeps the cause of a failure for `softhca status`. A member gets no answer, since it may
     /// hold a lock; anyone else gets [`Reply::Done`].
     Report { cause: String },
+    /// The member's device has failed. It gets no answer.
+    DeviceFailed,
     /// Injects a fault, perhaps only on one host or in one process. Answered by [`Reply::Done`].
     Fault { spec: Spec, node: Option<String>, pid: Option<u32> },
     /// Keeps the fabric alive until [`Request::Down`]. Answered by [`Reply::Done`].
@@ -82,7 +89,13 @@ pub enum Reply {
     Orders(Orders),
     QpBlock(QpBlock),
     Notice(Notice),
+    Resolved {
+        route: Route,
+        /// What a connection is to use in place of its own.
+        hop_limit: Option<u8>,
+    },
     Routes(Vec<Route>),
+    Xrc(xrc::Reply),
     Status(Box<status::FabricStatus>),
     Operated {
         outcome: Outcome,

@@ -4,7 +4,7 @@ use device::{Error, Result};
 use os::control::{self, Connection};
 use os::kept::keep;
 use protocol::faults::Orders;
-use protocol::{DeviceDescription, MemberId, NodeId, Notice, QpBlock, Reply, Request, Route};
+use protocol::{DeviceDescription, MemberId, NodeId, Notice, QpBlock, Reply, Request, Route, xrc};
 use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::io::Errno;
 use shm::Arena;
@@ -87,13 +87,22 @@ impl Daemon {
         self.routes(vec![address])?.pop().ok_or_else(unexpected)
     }
 
+    /// The route and its hop limit, unless the next hop has yet to answer.
+    pub fn resolve(&self, address: Address) -> Result<Option<(Route, Option<u8>)>> {
+        ask!(self, Request::Resolve { address }, (Reply::Resolved { route, hop_limit }, _) => Some((route, hop_limit)), (Reply::Done, _) => None)
+    }
+
+    pub fn ask_about_xrc(&self, request: xrc::Request) -> Result<xrc::Reply> {
+        ask!(self, Request::Xrc(request), (Reply::Xrc(reply), _) => reply)
+    }
+
     pub fn tell(&self, request: Request) -> Result {
         ask!(self, request, (Reply::Done, _) => ())
     }
 
     /// For a member, which gets no reply. If the daemon is far behind, it does not hear this one.
-    pub fn post_report(&self, cause: String) {
-        let _ = self.connection.try_send(&Request::Report { cause }, &[]);
+    pub fn post(&self, request: &Request) {
+        let _ = self.connection.try_send(request, &[]);
     }
 
     fn call(&self, request: &Request) -> Result<(Reply, Vec<OwnedFd>)> {

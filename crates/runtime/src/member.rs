@@ -3,11 +3,11 @@
 use crate::alarm::Alarm;
 use crate::daemon::Daemon;
 use crate::memory::ShardMemory;
-use device::{Error, Event, Host, Result};
+use device::{Error, Event, Host, Resolved, Result, require};
 use os::memory::{AddressSpace, Fit};
 use pinning::Pinning;
 use ports::{Faults, Faulty, Home, Router};
-use protocol::{DeviceDescription, Lane, QpBlock, Request, Station, Subscription};
+use protocol::{DeviceDescription, Lane, QpBlock, Request, Station, Subscription, xrc};
 use rustix::io::Errno;
 use shm::{Attention, Mailbox, Segment};
 use std::ops::Range;
@@ -15,7 +15,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Release, SeqCst};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
+use wire::roce::pause_in_search;
 use wire::{Address, Counter, Pin};
+
+/// As in `rdma_addr_find_l2_eth_by_grh`.
+const LONGEST_SEARCH: Duration = Duration::from_secs(1);
 
 pub struct Member {
     pub(crate) home: &'static Home,
@@ -63,6 +67,9 @@ impl Host for Member {
     }
 
     fn raise(&self, event: Event) {
+        if matches!(event, Event::DeviceFatal) {
+            self.daemon.post(&Request::DeviceFailed);
+        }
         (self.sink)(event);
     }
 
@@ -108,16 +115,34 @@ impl Host for Member {
         self.home.board.epoch.store(epoch, Release);
     }
 
-    fn route(&self, address: &Address) -> Result<u32> {
-        if let Some(number) = self.home.routes.number_of(address) {
-            return Ok(number);
+    fn resolve(&self, address: &Address) -> Result<Resolved> {
+        if let Some(known) = self.home.routes.find(address) {
+            return Ok(known);
         }
-        let _alone = self.routing.lock();
-        Ok(self.home.routes.add(*address, self.daemon.route(*address)?))
+        let began = self.now();
+        loop {
+            let alone = self.routing.lock();
+            if let Some((route, hop_limit)) = self.daemon.resolve(*address)? {
+                return Ok(self.home.routes.add(*address, route, hop_limit));
+            }
+            drop(alone);
+            let (waited, host) =
+                (self.now() - began, address.global.unwrap_or_default().dgid.to_ip());
+            require!(
+                waited < LONGEST_SEARCH,
+                TIMEDOUT,
+                "neither {host} nor a router to it answers on the network"
+            );
+            os::thread::sleep(pause_in_search(waited));
+        }
     }
 
     fn take_qp_block(&self) -> Result<QpBlock> {
         self.daemon.take_qp_block()
+    }
+
+    fn ask_about_xrc(&self, request: xrc::Request) -> Result<xrc::Reply> {
+        self.daemon.ask_about_xrc(request)
     }
 
     fn subscribe(&self, subscription: Subscription) -> Result {

@@ -14,6 +14,7 @@ pub fn take_all(adapter: &Adapter) -> Result {
     if has_notices.load(Relaxed) == 0 || has_notices.swap(0, Acquire) == 0 {
         return Ok(());
     }
+    adapter.follow_fabric()?;
     loop {
         match member.daemon.take_notice() {
             Ok(Some((Notice::Departed(peer), _))) => part_with(adapter, peer)?,

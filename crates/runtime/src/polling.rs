@@ -93,7 +93,7 @@ impl Adapter {
         Ok(())
     }
 
-    /// Asks for one [`Event::Completion`](device::Event::Completion), for the next completion.
+    /// Asks for one [`Event::Completion`](device::Event::Completion), once a completion is unpolled.
     pub fn arm(&self, cq: &CqHandle, solicited_only: bool) -> Result {
         let mut shard = self.lock_cq(cq)?;
         shard.arm(cq.id, solicited_only)?;

@@ -21,7 +21,7 @@ pub fn report(subject: &str, cause: impl Display) {
 /// For a member. It does not wait for the daemon.
 pub fn report_through(daemon: &Daemon, cause: &str) {
     if let Some(cause) = print(cause) {
-        daemon.post_report(cause);
+        daemon.post(&protocol::Request::Report { cause });
     }
 }
 

@@ -13,7 +13,7 @@ use crate::mailbox::Mailbox;
 use crate::record::Record;
 use crate::ring::Chunks;
 use crate::segment::{Segment, Shareable, Table};
-use protocol::{Lane, MemberId, Station};
+use protocol::{Lane, MemberId, QpBlock, Station};
 use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::fs::{FallocateFlags, fallocate, ftruncate};
 use rustix::io::{Errno, Result};
@@ -38,7 +38,7 @@ unsafe impl Shareable for Chunks {}
 // SAFETY: as above.
 unsafe impl Shareable for Channel {}
 
-const QP_RECORDS: usize = 1 << 16;
+const QP_RECORDS: usize = (QpBlock::PER_MEMBER * QpBlock::SIZE + QpBlock::SHARED_NUMBERS) as usize;
 const KEY_RECORDS: usize = 1 << 21;
 const METERS: usize = 1 << u16::BITS;
 

@@ -24,7 +24,7 @@ use std::sync::atomic;
 pub use arena::Arena;
 pub use board::{Board, Doorbell, Identity, KeyHeader};
 pub use channel::{Channel, ChannelId, Inbox, Outbox, SharedPool};
-pub use fabric_page::{BlockOwner, FabricPage};
+pub use fabric_page::{BlockOwner, FabricPage, SharedReceiver};
 pub use joint_copy::JointCopy;
 pub use lease::{Holding, Lease, Subject, Withdrawn};
 pub use ledger::{Ledger, Meter, Tally};

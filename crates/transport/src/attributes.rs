@@ -4,6 +4,7 @@ use crate::error::require;
 use crate::memory::write_flags;
 use crate::{Access, Error, limits};
 use bitflags::bitflags;
+use serde::{Deserialize, Serialize};
 use std::fmt;
 use wire::packet::Service;
 use wire::{Address, Mtu, Psn, QKey, Qpn};
@@ -48,7 +49,7 @@ impl fmt::Display for QpKind {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum QpState {
     #[default]
     Reset = 0,
@@ -113,42 +114,8 @@ impl fmt::Display for AttributeMask {
     }
 }
 
-/// `struct ibv_qp_cap`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Capacities {
-    pub max_send_wr: u32,
-    pub max_recv_wr: u32,
-    pub max_send_sge: u32,
-    pub max_recv_sge: u32,
-    pub max_inline_data: u32,
-}
-
-impl Capacities {
-    pub(crate) fn check(&self) -> Result<(), Box<Error>> {
-        for (name, asked, limit) in [
-            ("max_send_wr", self.max_send_wr, limits::QUEUE_DEPTH),
-            ("max_recv_wr", self.max_recv_wr, limits::QUEUE_DEPTH),
-            ("max_send_sge", self.max_send_sge, limits::SGES),
-            ("max_recv_sge", self.max_recv_sge, limits::SGES),
-        ] {
-            require!(
-                asked <= limit,
-                Invalid,
-                "{name} is {asked}, above the device's limit of {limit}"
-            );
-        }
-        let (asked, limit) = (self.max_inline_data, limits::INLINE_BYTES);
-        require!(
-            asked <= limit,
-            InlineLimit,
-            "max_inline_data is {asked}, above the device's limit of {limit}"
-        );
-        Ok(())
-    }
-}
-
 /// `struct ibv_qp_attr`, with its field names.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Attributes {
     pub state: QpState,
     pub cur_state: QpState,

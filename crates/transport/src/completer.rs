@@ -147,7 +147,8 @@ impl QueuePair {
             let slot = Slot::Sends(std::mem::take(&mut requester.unreported));
             let kind = entry.request.action.completion_kind();
             let completion = Completion::new(entry.request.id, status, kind, self.number, slot);
-            device.complete(self.config.send_cq, Completion { length: entry.length, ..completion });
+            let (length, extra) = (entry.length, entry.request.action.extra());
+            device.complete(self.config.send_cq, Completion { length, extra, ..completion });
         }
         requester.queue.pop();
         requester.copied = 0;

@@ -3,7 +3,7 @@
 use crate::Srq;
 use std::fmt;
 use wire::packet::Extra;
-use wire::{Gid, Lid, Qpn, Status};
+use wire::{Lid, Qpn, Status};
 
 /// `enum ibv_wc_opcode`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,13 +48,6 @@ pub struct Origin {
     pub service_level: u8,
     pub path_bits: u8,
     pub has_grh: bool,
-}
-
-impl Origin {
-    /// On RoCE, mlx5 reports the kind of network header as the service level, and UCX relies on it.
-    pub fn roce_service_level(gid: Gid) -> u8 {
-        if gid.to_ip().is_ipv4() { 2 } else { 1 }
-    }
 }
 
 /// The queue space that polling a completion frees. As on hardware, nothing else frees it.

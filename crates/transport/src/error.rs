@@ -9,6 +9,10 @@ pub enum ErrorKind {
     /// A queue pair is to take more inline data than the device can.
     InlineLimit,
     Full,
+    /// A send request is more than its queue takes.
+    Excessive,
+    /// A send request comes before RTS.
+    Early,
     Unsupported,
 }
 

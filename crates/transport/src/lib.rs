@@ -15,6 +15,7 @@
 
 mod admission;
 mod attributes;
+mod capacities;
 mod completer;
 mod completion;
 mod congestion;
@@ -36,7 +37,8 @@ mod work;
 pub mod limits;
 
 pub use admission::{Admission, Rejection, SourceTag};
-pub use attributes::{AttributeMask, Attributes, Capacities, QpKind, QpState};
+pub use attributes::{AttributeMask, Attributes, QpKind, QpState};
+pub use capacities::{Bulkiest, Capacities, round_up_less_one};
 pub use completion::{Completion, CompletionKind, Origin, Slot};
 pub use congestion::{CongestionWindow, Feedback};
 pub use error::{Error, ErrorKind, FailedRequest, Failure};

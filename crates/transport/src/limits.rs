@@ -1,6 +1,8 @@
 //! The device's limits, as `ibv_query_device` reports them.
 
-pub const QPS: u32 = 1 << 16;
+use wire::QpBlock;
+
+pub const QPS: u32 = QpBlock::PER_MEMBER * QpBlock::SIZE;
 pub const QUEUE_DEPTH: u32 = 1 << 15;
 pub const SGES: u32 = 32;
 pub const INLINE_BYTES: u32 = 1024;

@@ -4,13 +4,14 @@ use crate::{Device, limits};
 use arrayvec::ArrayVec;
 use bitflags::bitflags;
 
+use serde::{Deserialize, Serialize};
 use std::fmt;
 use wire::packet::RemoteAddress;
-use wire::{Key, Pin, Qpn, Span};
+use wire::{Key, Pin, Qpn, Span, quirks};
 
 bitflags! {
     /// `enum ibv_access_flags`.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
     pub struct Access: u32 {
         const LOCAL_WRITE = 1;
         const REMOTE_WRITE = 1 << 1;
@@ -231,10 +232,6 @@ impl Region {
     }
 }
 
-/// UCX 1.22 fences with this read. On mlx5 it names a region of its own, and on other devices it
-/// sends the placeholder key all the same. The read touches no memory, and gives zeros.
-const UCX_FENCE: (Key, u64, u32, Access) = (Key(0xff), 0, 8, Access::REMOTE_READ);
-
 /// Finds the memory that a peer's request names, and makes sure that touching it is safe.
 #[inline(always)]
 pub(crate) fn resolve_remote(
@@ -245,8 +242,10 @@ pub(crate) fn resolve_remote(
     owner: (Pd, Qpn),
 ) -> Result<Span, Denial> {
     let Some(region) = device.region(remote.key) else {
-        let is_fence = (remote.key, remote.address, length, needed) == UCX_FENCE;
-        return is_fence.then_some(Span::unpinned(0, length)).ok_or(Denial::Unknown(remote.key));
+        if (remote, length) != quirks::FENCE_READ || needed != Access::REMOTE_READ {
+            return Err(Denial::Unknown(remote.key));
+        }
+        return Ok(Span::unpinned(0, length));
     };
     let span = region.grant_remote(remote, length, needed, owner)?;
     prepare(device, remote.key, &region, span, needed, true)?;

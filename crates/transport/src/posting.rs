@@ -17,7 +17,7 @@ pub(crate) struct Entry {
     pub operation: Option<Operation>,
     sges: SgeList,
     /// Its data is at the start of `copy`, not in `sges`.
-    is_inline: bool,
+    pub is_inline: bool,
     copy: Vec<u8>,
     pub length: u32,
     pub packets: u32,
@@ -123,7 +123,7 @@ impl QueuePair {
     }
 
     /// Checks a request as `post_send` would after `earlier` others, and returns its length, capped
-    /// just past the limit.
+    /// just past the limit. The kinds of error are those of `_mlx5_post_send`.
     #[inline(always)]
     pub fn check_send(
         &self,
@@ -135,7 +135,7 @@ impl QueuePair {
         let action = request.action;
         require!(
             !matches!(state, QpState::Reset | QpState::Init | QpState::Rtr),
-            Invalid,
+            Early,
             "the QP is in {state}; sending needs RTS"
         );
         require!(
@@ -158,22 +158,20 @@ impl QueuePair {
             Target::Datagram(_) => kind == QpKind::Ud,
         };
         require!(addressed, Invalid, "the request's destination does not suit a {kind} QP");
-        let length = total_length(sges);
-        if is_inline(request) {
-            let limit = capacities.max_inline_data;
-            require!(
-                length <= limit.into() || matches!(request.action, Action::AtomicWrite(_)),
-                Full,
-                "{length} bytes are too many to send inline: max_inline_data is {limit}"
-            );
-        } else {
-            let (count, limit) = (sges.len(), capacities.max_send_sge);
-            require!(
-                count <= limit as usize,
-                Invalid,
-                "the request has {count} SGEs; max_send_sge is {limit}"
-            );
-        }
+        let (count, limit) = (sges.len(), capacities.max_send_sge);
+        require!(
+            count <= limit as usize || request.flags.contains(SendFlags::COPIED),
+            Excessive,
+            "the request has {count} SGEs; max_send_sge is {limit}"
+        );
+        let (length, limit) = (total_length(sges), capacities.max_inline_data);
+        require!(
+            !is_inline(request)
+                || length <= limit.into()
+                || matches!(action, Action::AtomicWrite(_)),
+            Excessive,
+            "{length} bytes are too many to send inline: max_inline_data is {limit}"
+        );
         let fits = match request.action {
             Action::CompareSwap { .. } | Action::FetchAdd { .. } => length >= 8,
             Action::AtomicWrite(_) => length == 8,
@@ -184,12 +182,13 @@ impl QueuePair {
     }
 }
 
-/// Hardware ignores the flag on requests that fetch, and always copies an atomic write's bytes.
+/// An atomic write's bytes are always copied.
 #[inline(always)]
 fn is_inline(request: &SendRequest) -> bool {
     match request.action {
-        Action::Send(_) | Action::Write(..) => request.flags.contains(SendFlags::INLINE),
-        _ => matches!(request.action, Action::AtomicWrite(_)),
+        Action::AtomicWrite(_) => true,
+        Action::Flush { .. } | Action::Bind(_) | Action::Invalidate(_) => false,
+        _ => request.flags.contains(SendFlags::INLINE),
     }
 }
 

@@ -4,9 +4,9 @@ use crate::error::require;
 use crate::requester::Requester;
 use crate::responder::Responder;
 use crate::{
-    Admission, Arrival, AttributeMask, Attributes, Capacities, Carrier, Completion, CompletionKind,
-    Cq, Device, Error, Failure, Feedback, Pd, QpEvent, QpKind, QpState, ReceiveQueue, Sge, Slot,
-    SourceTag, Srq, Status, Xrcd, transitions,
+    Admission, Arrival, AttributeMask, Attributes, Bulkiest, Capacities, Carrier, Completion,
+    CompletionKind, Cq, Device, Error, Failure, Feedback, Pd, QpEvent, QpKind, QpState,
+    ReceiveQueue, Sge, Slot, SourceTag, Srq, Status, Xrcd, transitions,
 };
 use wire::packet::{Header, Operation};
 use wire::{Lid, Mtu, PKey, Psn, Qpn};
@@ -32,7 +32,24 @@ pub struct QpConfig {
     pub recv_cq: Cq,
     pub receives: Receives,
     pub capacities: Capacities,
+    pub bulkiest: Bulkiest,
     pub signal_all: bool,
+}
+
+impl QpConfig {
+    /// It has no queues, and takes its protection domain from each request's SRQ.
+    pub fn xrc_receiver(domain: Xrcd) -> Self {
+        Self {
+            kind: QpKind::XrcReceive,
+            pd: Pd::default(),
+            send_cq: Cq::default(),
+            recv_cq: Cq::default(),
+            receives: Receives::Domain(domain),
+            capacities: Capacities::default(),
+            bulkiest: Bulkiest::default(),
+            signal_all: false,
+        }
+    }
 }
 
 /// What a queue pair's port, and the way from there to its peer, settle for it.
@@ -66,10 +83,7 @@ impl QueuePair {
         if config.kind == QpKind::XrcReceive {
             *capacities = Capacities::default();
         }
-        capacities.check()?;
-        // On hardware, inline data may take the place of the list, and programs count on that.
-        let list_bytes = capacities.max_send_sge * size_of::<Sge>() as u32;
-        capacities.max_inline_data = capacities.max_inline_data.max(list_bytes);
+        *capacities = capacities.granted(config.kind, config.bulkiest)?;
         Ok(Self::in_reset(number, config))
     }
 

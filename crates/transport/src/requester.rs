@@ -9,7 +9,7 @@ use crate::{
 };
 use std::fmt::Display;
 use wire::packet::{Extra, Header, Operation, Service};
-use wire::{Counter, Psn};
+use wire::{Counter, Psn, QpBlock, Qpn};
 
 /// With no more than this in flight before a message starts, PSNs stay comparable.
 const MOST_IN_FLIGHT: u32 = 1 << 22;
@@ -136,8 +136,15 @@ impl QueuePair {
             {
                 return Step::Wait;
             }
+            if service == Service::Xrc && cursor > 0 && self.changes_process(entry) {
+                return Step::Wait;
+            }
             if single.is_none() && entry.length > self.longest_message() {
                 return self.fail_too_long(device);
+            }
+            if operation.fetches() && entry.is_inline && entry.length > 0 {
+                let cause = "IBV_SEND_INLINE is only for sends and writes";
+                return self.fail_in_turn(Status::LocalQpOperation, &cause, device);
             }
         }
         let awaits_response = operation.awaits_response();
@@ -223,6 +230,19 @@ impl QueuePair {
             self.finish_unreliable(device);
         }
         Step::Done
+    }
+
+    /// Whether a request is for another process than those in flight. The copies of a shared XRC
+    /// receiver would not take the requests in order, so it waits for them.
+    fn changes_process(&self, entry: &Entry) -> bool {
+        let block = |entry: &Entry| entry.request.target.shared_queue().map(QpBlock::of);
+        self.attributes.dest_qp.is_shared() && block(entry) != block(&self.requester.queue[0])
+    }
+
+    /// The SRQ that an XRC sender's oldest packets are for.
+    pub fn addressed_queue(&self) -> Option<Qpn> {
+        let mut entries = (0..self.requester.queue.len()).map(|index| &self.requester.queue[index]);
+        entries.find(|entry| entry.operation.is_some())?.request.target.shared_queue()
     }
 
     #[inline(never)]

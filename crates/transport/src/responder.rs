@@ -304,8 +304,10 @@ impl QueuePair {
         device.count(Counter::InvalidRequest);
         self.responder.message = None;
         let reliable = self.config.kind.service().is_reliable();
-        let faulty_receive =
-            matches!(refusal.status, Some(Status::LocalLength | Status::LocalProtection));
+        let faulty_receive = matches!(
+            refusal.status,
+            Some(Status::LocalLength | Status::LocalProtection | Status::WindowBind)
+        );
         if !reliable && !faulty_receive {
             // Such a message is only dropped. The rest of it finds the PSN out of step.
             return self.note_failure(None, format!("dropped a message: {}", refusal.cause));
@@ -337,7 +339,5 @@ fn xrc_scope(domain: Xrcd, number: u32, device: &impl Device) -> Outcome<Scope> 
 
 #[cold]
 fn no_such_queue(number: u32) -> Box<Refusal> {
-    Refusal::invalid(format!(
-        "the peer named SRQ {number:#x}, which this process does not have in the QP's XRC domain"
-    ))
+    Refusal::invalid(format!("the peer named SRQ {number:#x}, which is not in the QP's XRC domain"))
 }

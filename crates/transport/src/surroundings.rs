@@ -4,6 +4,7 @@ use crate::{
     Access, Bind, Completion, Datagram, Origin, Payload, Pd, QueuePair, ReceiveQueue, Region,
     SourceTag, Span,
 };
+use serde::{Deserialize, Serialize};
 use std::ops::Range;
 use wire::packet::{Header, RemoteAddress};
 use wire::{Counter, Key, Mtu, Pin, Psn, Qpn, grh};
@@ -28,7 +29,7 @@ pub struct SrqBinding {
     pub cq: Cq,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum QpEvent {
     Fatal,
     RequestError,

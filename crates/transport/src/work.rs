@@ -13,6 +13,8 @@ bitflags! {
         const SIGNALED = 1 << 1;
         const SOLICITED = 1 << 2;
         const INLINE = 1 << 3;
+        /// Not in C: its SGE is not the program's, but stands for data that `ibv_wr_*` has copied.
+        const COPIED = 1 << 7;
     }
 }
 
@@ -72,6 +74,13 @@ pub enum Target {
     Datagram(Datagram),
 }
 
+impl Target {
+    /// An XRC SRQ's number is drawn from the QP numbers.
+    pub(crate) fn shared_queue(&self) -> Option<Qpn> {
+        if let Self::SharedQueue(number) = *self { Some(Qpn::new(number)) } else { None }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Datagram {
     pub path: Path,
@@ -124,11 +133,19 @@ impl Action {
     #[inline(always)]
     pub(crate) fn is_offered_by(&self, service: Service) -> bool {
         match self {
-            Self::Send(Extra::Invalidate(_)) => service.is_reliable(),
+            Self::Send(Extra::Invalidate(_)) => service != Service::Ud,
             Self::Send(_) => true,
             Self::Write(_, Extra::Invalidate(_)) => false,
             Self::Write(..) | Self::Bind(_) | Self::Invalidate(_) => service != Service::Ud,
             _ => service.is_reliable(),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn extra(&self) -> Extra {
+        match *self {
+            Self::Send(extra) | Self::Write(_, extra) => extra,
+            _ => Extra::None,
         }
     }
 

@@ -47,4 +47,6 @@ counters! {
     Loan = "loans",
     JointCopy = "joint_copies",
     HugePageRequest = "huge_page_requests",
+    FenceRead = "quirk_fence_reads",
+    ListenerWait = "quirk_listener_waits",
 }

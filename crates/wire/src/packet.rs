@@ -300,7 +300,7 @@ impl Header {
         let [_, flags, pkey @ ..] = reader.bytes::<4>()?;
         let service = match (opcode & 0xe0, opcode & 0x1f) {
             (0x00, _) => Service::Rc,
-            (0x20, 0..=11) => Service::Uc,
+            (0x20, 0..=11 | 22 | 23) => Service::Uc,
             (0x60, 4 | 5) => Service::Ud,
             (0xa0, _) => Service::Xrc,
             _ => return Err(Malformed::Opcode(opcode)),

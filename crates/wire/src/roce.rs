@@ -5,6 +5,7 @@ use crate::packet::Header;
 use crate::{Counter, Gid, Mtu, Qpn};
 use std::net::IpAddr;
 use std::ops::Range;
+use std::time::Duration;
 
 pub const UDP_PORT: u16 = 4791;
 pub const FIRST_SOURCE_PORT: u16 = 0xc000;
@@ -14,6 +15,11 @@ pub const ICRC_LENGTH: usize = 4;
 pub const LONGEST_PACKET: usize = Header::MAX_LENGTH + Mtu::B4096.bytes() as usize + ICRC_LENGTH;
 const UDP_LENGTH: usize = 8;
 const IPV6_LENGTH: usize = 40;
+
+/// How long to pause before asking again whether a next hop has answered.
+pub fn pause_in_search(waited: Duration) -> Duration {
+    (waited / 2).clamp(Duration::from_micros(100), Duration::from_millis(50))
+}
 
 /// The largest path MTU whose every packet fits in an interface's MTU.
 pub fn mtu_within(interface_mtu: u32) -> Option<Mtu> {

@@ -4,7 +4,7 @@
 #[path = "../../../crates/management/src/cm/tests/one_address.rs"]
 mod one_address;
 
-use management::cm::{ChannelId, Directory, LocalPort, Manager, Path};
+use management::cm::{ChannelId, Directory, LocalPort, Manager, Path, Resolution};
 use one_address::OneAddress;
 use softhca_fuzz::Input;
 use std::time::{Duration, Instant};

@@ -14,7 +14,7 @@ use protocol::Lane;
 use shm::Withdrawn;
 use smallvec::SmallVec;
 use transport::{
-    Attributes, Cq, Path, PortFacts, QpConfig, QpKind, QpState, QueuePair, Receives, SourceTag,
+    Attributes, Path, PortFacts, QpConfig, QpKind, QpState, QueuePair, Receives, SourceTag,
 };
 use wire::Qpn;
 
@@ -42,7 +42,13 @@ impl<H: Host> Shard<H> {
     }
 
     /// `index` is its place in the device's table.
-    pub(crate) fn add_qp(&mut self, core: QueuePair, index: u32, lane: Lane, cookie: Cookie) {
+    pub(crate) fn add_qp(
+        &mut self,
+        core: QueuePair,
+        index: u32,
+        lane: Lane,
+        cookie: Option<Cookie>,
+    ) {
         let port = self.ports.iter().position(|(own, _)| *own == lane);
         let mut qp = Box::new(Qp {
             core,
@@ -55,11 +61,15 @@ impl<H: Host> Shard<H> {
                 &self.queues.resources.common.tables.qps[index as usize],
                 lane,
             ),
-            cookies: [cookie].into(),
+            cookies: cookie.into_iter().collect(),
             listing: Listing::default(),
             held: None,
             is_starving: false,
         });
+        if let Some(shared) = self.queues.resources.common.tables.fabric.receiver(qp.core.number())
+        {
+            qp.published.share_cursor(shared);
+        }
         publish(&mut qp, &self.queues.resources);
         self.queues.qps.insert(qp);
     }
@@ -175,22 +185,21 @@ fn publish<C>(qp: &mut Qp<C>, resources: &Resources<impl Host>) {
     qp.published.show(&qp.core);
 }
 
-/// Makes a queue pair's unpolled completions vanish, as drivers do when it is reset.
+/// Makes a queue pair's unpolled completions vanish, as `mlx5_cq_clean` does when it is reset. It
+/// cannot for an XRC receiver, which has no CQ.
 fn forget_completions(qpn: Qpn, config: &QpConfig, resources: &mut Resources<impl Host>) {
-    let mut cqs: SmallVec<[Cq; 2]> = match config.receives {
-        Receives::Domain(domain) => {
-            let queues = resources.xrc_queues.values().filter(|(xrcd, _)| *xrcd == domain);
-            queues.map(|(_, binding)| binding.cq).collect()
-        }
-        _ => [config.send_cq, config.recv_cq].into(),
-    };
+    let mut cqs = SmallVec::from([config.send_cq, config.recv_cq]);
     cqs.dedup();
     for cq in cqs {
-        if matches!(config.receives, Receives::Shared(..) | Receives::Domain(_)) {
+        match config.receives {
+            Receives::Domain(_) => {}
             // The shared queue must get its entries back now.
-            resources.discard_completions(cq, |completion| completion.qp == qpn);
-        } else if let Ok(queue) = resources.cq(cq) {
-            queue.disown(qpn);
+            Receives::Shared(..) => {
+                resources.discard_completions(cq, |completion| completion.qp == qpn)
+            }
+            Receives::Own | Receives::None => {
+                resources.cq(cq).into_iter().for_each(|queue| queue.disown(qpn))
+            }
         }
     }
 }

@@ -9,43 +9,19 @@ use crate::require;
 use protocol::{LinkKind, Subscription};
 use rustix::io::Errno;
 use transport::{Path, Pd, QpKind, limits};
-use wire::{Address, Gid, GlobalRoute, Lid};
+use wire::{Address, Gid, Lid};
 
 impl<H: Host> Device<H> {
-    /// Checks an address against its port, and finds the way there.
-    pub(crate) fn path(&self, address: &Address) -> Result<Path> {
-        let description = self.description()?;
-        let (port, global) =
-            (port_of(&description, address.port)?, address.global.unwrap_or_default());
-        if address.global.is_some() {
-            let index = global.sgid_index;
-            let in_use =
-                port.gids.get(usize::from(index)).is_some_and(|entry| entry.gid != Gid::ZERO);
-            require!(in_use, INVAL, "port {} has no GID at sgid_index {index}", address.port);
-        } else {
-            require!(
-                port.link != LinkKind::Roce,
-                INVAL,
-                "a RoCE address needs a GRH: set is_global, grh.dgid and grh.sgid_index"
-            );
-        }
-        // Connections that differ only in what does not steer them share a route.
-        let GlobalRoute { dgid, sgid_index, flow_label, hop_limit, traffic_class } = global;
-        let global =
-            address.global.map(|_| GlobalRoute { dgid, sgid_index, ..GlobalRoute::default() });
-        let route = self.host().route(&Address { static_rate: 0, global, ..*address })?;
-        Ok(Path {
-            route,
-            flow_label,
-            hop_limit,
-            traffic_class,
-            service_level: address.service_level,
-        })
+    pub(crate) fn path(&self, address: &Address) -> Result<(Path, Option<u8>)> {
+        self.follow_fabric()?;
+        self.check_working()?;
+        self.common.path(address)
     }
 
     /// The handle is the returned value. Requests copy it, so it may go while they wait.
     pub fn create_address_handle(&self, pd: Pd, address: &Address) -> Result<Path> {
-        let path = self.path(address)?;
+        // `mlx5_create_ah` keeps the hop limit that it was given.
+        let (path, _) = self.path(address)?;
         let mut registry = self.registry()?;
         let (users, limit) = (registry.pd(pd)?, limits::ADDRESS_HANDLES);
         require!(

@@ -177,14 +177,15 @@ impl<H: Host> Device<H> {
     ) -> Result<Key> {
         let region = registration.check()?;
         let has_pages = region.kind == RegionKind::Memory
-            && region.length > 0
+            && (region.length > 0 || registration.backing == Backing::Program)
             && !region.access.contains(Access::ON_DEMAND);
         let (pin, shared) = match kept {
             _ if !has_pages => (Pin::NONE, false),
             Some(kept) => kept,
-            None => self
-                .host()
-                .pin(region.address..region.address + region.length, writes(region.access))?,
+            None => self.host().pin(
+                region.address..region.address.saturating_add(region.length.max(1)),
+                writes(region.access),
+            )?,
         };
         let published = publish(Registered { region: Region { pin, ..region }, shared });
         match published {
@@ -238,14 +239,19 @@ impl Registration {
             Backing::Device => return Ok(region),
             Backing::Program => {}
         }
-        require!(length > 0, INVAL, "a region cannot be empty");
+        // `ib_umem_get` counts pages, not bytes.
+        let page = os::memory::page_size();
+        require!(
+            length > 0 || !address.is_multiple_of(page),
+            INVAL,
+            "an empty region at the start of a page has no page"
+        );
         let fits = address.checked_add(length).is_some() && iova.checked_add(length).is_some();
         require!(
             fits,
             INVAL,
             "{length} bytes at {address:#x} run past the end of the address space"
         );
-        let page = os::memory::page_size();
         require!(
             zero_based || (iova ^ address) & (page - 1) == 0,
             INVAL,

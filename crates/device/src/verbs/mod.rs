@@ -7,3 +7,4 @@ pub mod data;
 pub mod memory;
 pub mod queue_pairs;
 pub mod queues;
+mod xrc;

@@ -2,14 +2,15 @@
 
 use crate::common::port_of;
 use crate::device::Device;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::events::Cookie;
 use crate::host::Host;
-use crate::registry::Tie;
+use crate::registry::{Tie, XrcDomain};
 use crate::require;
 use protocol::Lane;
+use protocol::xrc::{Change, Request};
 use transport::{
-    AttributeMask, Attributes, Capacities, QpConfig, QpKind, QpState, QueuePair, Receives, Xrcd,
+    AttributeMask, Attributes, Capacities, QpConfig, QpKind, QpState, QueuePair, Receives,
 };
 use wire::Qpn;
 
@@ -43,6 +44,11 @@ impl<H: Host> Device<H> {
         };
         require!(suits, INVAL, "a {} QP cannot take its receives from there", config.kind);
         registry.for_each_use(&config, |_| ())?;
+        if let Receives::Domain(xrcd) = config.receives
+            && let domain @ &mut XrcDomain { shared: Some(id), .. } = registry.xrcd(xrcd)?
+        {
+            return Ok((self.create_shared_receiver(domain, id, cookie)?, Capacities::default()));
+        }
         let (number, index) = registry.numbers.vacancy(|| self.host().take_qp_block())?;
         let core = QueuePair::new(number, config)?;
         let lane = self.tie(registry, &Tie::of_qp(&config))?;
@@ -50,35 +56,16 @@ impl<H: Host> Device<H> {
         registry.for_each_use(&config, |users| users.qps += 1)?;
         registry.numbers.take(index, lane);
         let capacities = core.config().capacities;
-        self.lock(lane)?.add_qp(core, index, lane, cookie);
+        self.lock(lane)?.add_qp(core, index, lane, Some(cookie));
         Ok((QpHandle { number, lane }, capacities))
     }
 
-    /// Makes another handle for an XRC receiver, which lives until each has been destroyed. Also
-    /// returns its state.
-    pub fn open_qp(&self, xrcd: Xrcd, number: Qpn, cookie: Cookie) -> Result<(QpHandle, QpState)> {
-        let lane =
-            self.registry()?.numbers.lane(number).ok_or_else(Error::no_such("queue pair"))?;
-        let mut shard = self.lock(lane)?;
-        let qp = shard.queues.qps.named(number)?;
-        let belongs = qp.core.config().receives == Receives::Domain(xrcd);
-        require!(belongs, INVAL, "QP {number} is not a receiver in this XRC domain");
-        qp.cookies.push(cookie);
-        Ok((QpHandle { number, lane }, qp.core.state()))
-    }
-
-    /// Returns the state that the queue pair is in afterwards.
-    pub fn modify_qp(
-        &self,
-        qp: QpHandle,
-        attributes: &Attributes,
-        mask: AttributeMask,
-    ) -> Result<QpState> {
+    pub fn modify_qp(&self, qp: QpHandle, attributes: &Attributes, mask: AttributeMask) -> Result {
         // This may ask the fabric, so it comes before the lock; but its errors come after the mask's.
         let path = mask.contains(AttributeMask::AV).then(|| self.path(&attributes.address));
         let mut shard = self.lock(qp.lane)?;
         shard.catch_up();
-        let planned = shard.queues.qps.named(qp.number)?.core.plan(attributes, mask)?;
+        let mut planned = shard.queues.qps.named(qp.number)?.core.plan(attributes, mask)?;
         if !matches!(planned.state, QpState::Reset | QpState::Error) {
             self.common.check_working()?;
             let (port, index) = (planned.port, planned.pkey_index);
@@ -95,8 +82,19 @@ impl<H: Host> Device<H> {
                 "ah_attr.port_num is {named}, but the QP is on port {port}"
             );
         }
-        shard.modify_qp(qp.number, &planned, path.transpose()?)?;
-        Ok(planned.state)
+        // A connection takes its route's hop limit (`ib_resolve_unicast_gid_dmac`).
+        let path = path.transpose()?.map(|(mut path, hop_limit)| {
+            if let Some((global, hop_limit)) = planned.address.global.as_mut().zip(hop_limit) {
+                (global.hop_limit, path.hop_limit) = (hop_limit, hop_limit);
+            }
+            path
+        });
+        if !qp.number.is_shared() {
+            return shard.modify_qp(qp.number, &planned, path);
+        }
+        drop(shard);
+        self.host().ask_about_xrc(Request::Change(qp.number, Change::Modified(planned)))?;
+        self.follow_fabric()
     }
 
     pub fn query_qp(&self, qp: QpHandle) -> Result<(Attributes, QpConfig)> {
@@ -104,7 +102,9 @@ impl<H: Host> Device<H> {
         shard.catch_up();
         let qp = shard.queues.qps.named(qp.number)?;
         qp.published.follow_cursor(&mut qp.core);
-        Ok((qp.core.query(), *qp.core.config()))
+        let state =
+            if qp.published.has_shared_failure() { QpState::Error } else { qp.core.state() };
+        Ok((Attributes { state, ..qp.core.query() }, *qp.core.config()))
     }
 
     /// Destroys the handle that has this cookie. Once the last is gone, no byte changes through
@@ -118,12 +118,18 @@ impl<H: Host> Device<H> {
         shard.spread_news();
         let qp = shard.queues.qps.named(number)?;
         qp.cookies.retain(|other| *other != cookie);
-        if !qp.cookies.is_empty() {
+        let config = *qp.core.config();
+        if number.is_shared() {
+            drop(shard);
+            // A daemon that has gone has forgotten the receiver too.
+            let _ = self.host().ask_about_xrc(Request::Close(number));
+            self.follow_fabric()?;
+        } else if qp.cookies.is_empty() {
+            shard.remove_qp(number)?;
+            drop(shard);
+        } else {
             return Ok(());
         }
-        let config = *qp.core.config();
-        shard.remove_qp(number)?;
-        drop(shard);
         let mut registry = self.registry_to_clear_up()?;
         registry.numbers.give_back(number);
         registry.for_each_use(&config, |users| users.qps -= 1)

@@ -1,17 +1,18 @@
-//! Completion queues, shared receive queues and XRC domains.
+//! Completion queues and shared receive queues.
 
 use crate::completion_queue::CompletionQueue;
 use crate::device::{Device, Locked};
 use crate::error::Result;
 use crate::events::Cookie;
 use crate::host::Host;
-use crate::registry::{FileIdentity, SrqEntry, Tie, Tied, XrcDomain};
+use crate::registry::{SrqEntry, Tie, Tied};
 use crate::require;
 use crate::resources::SharedQueue;
 use crate::shards::Home;
+use crate::summary::Published;
 use std::collections::VecDeque;
 use std::sync::Arc;
-use transport::{Cq, Pd, ReceiveQueue, Slot, Srq, SrqBinding, Xrcd, limits};
+use transport::{Cq, Pd, ReceiveQueue, Slot, Srq, SrqBinding, Xrcd, limits, round_up_less_one};
 
 #[derive(Debug)]
 pub struct CqHandle {
@@ -33,14 +34,6 @@ pub struct SrqAttributes {
     pub max_wr: u32,
     pub max_sge: u32,
     pub limit: u32,
-}
-
-/// What `O_CREAT` and `O_EXCL` ask for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum XrcdOpening {
-    Existing,
-    Either,
-    New,
 }
 
 impl<H: Host> Device<H> {
@@ -110,7 +103,7 @@ impl<H: Host> Device<H> {
             NOMEM,
             "a process can have at most {limit} SRQs"
         );
-        let mut entry = SrqEntry { tied: Tied::default(), pd, xrc: None };
+        let mut entry = SrqEntry { tied: Tied::default(), pd, xrc: None, published: None };
         if let Some((xrcd, cq)) = xrc {
             let ties = [Tie::Xrcd(xrcd), Tie::Cq(cq)];
             let (number, index) = registry.numbers.vacancy(|| self.host().take_qp_block())?;
@@ -121,13 +114,23 @@ impl<H: Host> Device<H> {
             registry.loads[lane.index()] += 1;
             entry.tied.home.set(lane);
             entry.xrc = Some((number, xrcd, cq));
+            let domain = registry.xrcd(xrcd)?;
+            entry.published = domain.shared.map(|id| {
+                let record = &self.common.tables.qps[index as usize];
+                let published = Published::new(record, domain.tied.home.get());
+                published.show_queue(id);
+                published
+            });
         }
         registry.pd(pd)?.srqs += 1;
         let (home, number) = (entry.tied.home.clone(), entry.xrc.map(|(number, ..)| number.get()));
         let srq = SrqHandle { id: Srq(registry.srqs.insert(entry) as u32), number, home };
 
         let resources = &mut self.lock_srq(&srq)?.queues.resources;
-        let receives = ReceiveQueue::new(max_wr, max_sge.max(1));
+        let receives = ReceiveQueue::new(
+            round_up_less_one(max_wr, limits::SRQ_DEPTH),
+            round_up_less_one(max_sge, most_sges),
+        );
         let queue = SharedQueue { receives, cookie, limit: 0, starving: VecDeque::new() };
         resources.srqs.insert(srq.id.0, Box::new(queue));
         if let Some((number, (xrcd, cq))) = number.zip(xrc) {
@@ -161,8 +164,9 @@ impl<H: Host> Device<H> {
 
     pub fn destroy_srq(&self, srq: &SrqHandle) -> Result {
         let (mut registry, id) = (self.registry_to_clear_up()?, srq.id);
-        let &mut SrqEntry { ref tied, pd, xrc } = registry.srq(id)?;
+        let &mut SrqEntry { ref tied, pd, xrc, ref published } = registry.srq(id)?;
         tied.users.check_none("shared receive queue")?;
+        published.iter().for_each(Published::withdraw);
         let mut shard = self.lock_srq(srq)?;
         if let Some((number, xrcd, cq)) = xrc {
             shard.queues.resources.xrc_queues.remove(&number.get());
@@ -182,40 +186,6 @@ impl<H: Host> Device<H> {
         shard.queues.resources.srqs.remove(id.0);
         registry.pd(pd)?.srqs -= 1;
         registry.remove(Tie::Srq(id));
-        Ok(())
-    }
-
-    /// Opening the same file again gives the same domain. Each opening needs its own close.
-    pub fn open_xrcd(&self, file: Option<FileIdentity>, opening: XrcdOpening) -> Result<Xrcd> {
-        let xrcds = &mut self.registry()?.xrcds;
-        if let Some((index, domain)) =
-            xrcds.iter_mut().find(|(_, domain)| file.is_some() && domain.file == file)
-        {
-            require!(
-                opening != XrcdOpening::New,
-                INVAL,
-                "the file names an XRC domain already, and O_EXCL is set"
-            );
-            domain.handles += 1;
-            return Ok(Xrcd(index as u32));
-        }
-        require!(
-            opening != XrcdOpening::Existing || file.is_none(),
-            AGAIN,
-            "the file names no XRC domain in this process, and O_CREAT is not set"
-        );
-        Ok(Xrcd(xrcds.insert(XrcDomain { file, handles: 1, tied: Tied::default() }) as u32))
-    }
-
-    pub fn close_xrcd(&self, xrcd: Xrcd) -> Result {
-        let mut registry = self.registry_to_clear_up()?;
-        let domain = registry.xrcd(xrcd)?;
-        if domain.handles > 1 {
-            domain.handles -= 1;
-        } else {
-            domain.tied.users.check_none("XRC domain")?;
-            registry.remove(Tie::Xrcd(xrcd));
-        }
         Ok(())
     }
 }

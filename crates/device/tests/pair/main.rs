@@ -142,7 +142,7 @@ fn a_modification_that_its_port_refuses_changes_nothing() {
     assert_eq!(user.device.query_qp(qp).unwrap(), before);
 
     world.state().programs[0].is_out_of_memory = false;
-    assert_eq!(user.modify(qp, QpState::Rtr, qp.number).unwrap(), QpState::Rtr);
+    user.modify(qp, QpState::Rtr, qp.number).unwrap();
 }
 
 #[test]

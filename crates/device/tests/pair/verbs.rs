@@ -72,12 +72,20 @@ impl User<'_> {
         };
         let (kind, pd, receives) = (QpKind::Rc, self.pd, Receives::Own);
         let (send_cq, recv_cq) = (send_cq.id, recv_cq.id);
-        let config =
-            QpConfig { kind, pd, send_cq, recv_cq, receives, capacities, signal_all: true };
+        let config = QpConfig {
+            kind,
+            pd,
+            send_cq,
+            recv_cq,
+            receives,
+            capacities,
+            bulkiest: <_>::default(),
+            signal_all: true,
+        };
         self.device.create_qp(config, Cookie(1)).unwrap().0
     }
 
-    pub fn modify(&self, qp: QpHandle, state: QpState, peer: Qpn) -> Result<QpState> {
+    pub fn modify(&self, qp: QpHandle, state: QpState, peer: Qpn) -> Result {
         let (attributes, mask) = transition(state, peer);
         self.device.modify_qp(qp, &attributes, mask)
     }

@@ -119,8 +119,12 @@ impl Host for Side {
 
     fn note_followed(&self, _: u64) {}
 
-    fn route(&self, _: &Address) -> Result<u32> {
-        Ok(0)
+    fn resolve(&self, _: &Address) -> Result<Resolved> {
+        Ok(<_>::default())
+    }
+
+    fn ask_about_xrc(&self, _: protocol::xrc::Request) -> Result<protocol::xrc::Reply> {
+        unreachable!("no test here has an XRC domain")
     }
 
     fn take_qp_block(&self) -> Result<QpBlock> {

@@ -1,11 +1,12 @@
 //! Answers the connection manager's questions from the fabric's ports and the host's addresses.
 
 use crate::ports::SharedPorts;
-use management::cm::{Directory, LocalPort, Path};
+use management::cm::{Directory, LocalPort, Path, Resolution};
 use os::interfaces;
+use os::udp::Probe;
 use protocol::{LinkKind, NodeId, PortDescription, PortState, Reach};
 use std::cell::RefCell;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use wire::{Gid, PKey};
 
 pub struct FabricDirectory {
@@ -44,6 +45,7 @@ impl FabricDirectory {
         let gid_index = port.gids.iter().position(|at| at.gid != Gid::ZERO && suits_gid(at.gid))?;
         let pkey_index =
             port.pkeys.iter().position(|&pkey| pkey.partition() != 0 && suits_pkey(pkey))?;
+        let interface = port.gids[gid_index].interface_index;
         let local = LocalPort {
             node,
             node_guid: device.node_guid,
@@ -53,6 +55,8 @@ impl FabricDirectory {
             gid_index: gid_index as u8,
             pkey: port.pkeys[pkey_index],
             pkey_index: pkey_index as u16,
+            interface,
+            hardware_address: self.hardware_address(interface).unwrap_or_default(),
         };
         Some((local, port))
     }
@@ -80,10 +84,12 @@ impl Directory for FabricDirectory {
         if !default.roce {
             return self.is_host_address(ip).then_some(default);
         }
-        let with = |ip: IpAddr| self.port(node, default.number, |gid| gid == ip.into(), |_| true);
-        // All of 127.0.0.0/8 is local, and Debian gives the host's name the address 127.0.1.1.
-        let alias = || (ip.is_ipv4() && ip.is_loopback()).then(|| with(loopback_like(ip)))?;
-        Some(with(ip).or_else(alias)?.0)
+        let with = |suits: &dyn Fn(Gid) -> bool| {
+            self.port(node, default.number, suits, |_| true).map(|(port, _)| port)
+        };
+        // Loopback borrows a GID, as in `cma_bind_loopback`. UCX needs one of the same family.
+        let borrowed = || with(&|gid| gid.to_ip().is_ipv4() == ip.is_ipv4()).unwrap_or(default);
+        with(&|gid| gid == ip.into()).or_else(|| ip.is_loopback().then(borrowed))
     }
 
     fn port_with_gid(&self, gid: Gid, pkey: PKey) -> Option<LocalPort> {
@@ -111,8 +117,8 @@ impl Directory for FabricDirectory {
         }
         self.path(&first, destination.into())?;
         // Packets leave through the fabric's interface, even if the kernel would choose another.
-        let routed =
-            routed_source(destination).ok().filter(|&ip| self.port_for_ip(node, ip).is_some());
+        let routed = Probe::new(first.interface, destination).and_then(|probe| probe.source());
+        let routed = routed.ok().filter(|&ip| self.port_for_ip(node, ip).is_some());
         Ok(routed.unwrap_or(first.gid.to_ip()))
     }
 
@@ -131,20 +137,17 @@ impl Directory for FabricDirectory {
             _ => Ok(path),
         }
     }
+
+    fn resolve(&self, from: &LocalPort, to: Gid) -> Result<Resolution, String> {
+        let address = self.path(from, to)?.address(from);
+        self.ports.borrow().resolve(from.node, &address).map_err(|refusal| refusal.cause)
+    }
+
+    fn hardware_address(&self, interface: u32) -> Option<[u8; 6]> {
+        self.ports.borrow().hardware_address(interface)
+    }
 }
 
 fn loopback_like(ip: IpAddr) -> IpAddr {
     if ip.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() }
-}
-
-/// Asks the kernel's routing table. Connecting a UDP socket sends nothing.
-fn routed_source(destination: IpAddr) -> std::io::Result<IpAddr> {
-    let any: IpAddr = if destination.is_ipv4() {
-        Ipv4Addr::UNSPECIFIED.into()
-    } else {
-        Ipv6Addr::UNSPECIFIED.into()
-    };
-    let socket = UdpSocket::bind((any, 0))?;
-    socket.connect((destination, wire::roce::UDP_PORT))?;
-    Ok(socket.local_addr()?.ip())
 }

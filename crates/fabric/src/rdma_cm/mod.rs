@@ -16,7 +16,7 @@ use rustix::io::{Errno, Result};
 use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Instant;
-use wire::Qpn;
+use wire::{Counter, Qpn};
 
 pub struct RdmaCm {
     manager: Manager,
@@ -86,6 +86,10 @@ impl Driver for RdmaCm {
             Operation::Write(command) => self.execute(file, &command),
             Operation::Read { .. } => Err(Errno::INVAL).into(),
             Operation::Ioctl { .. } => Err(Errno::NOTTY).into(),
+            Operation::PutOffDisconnection => {
+                let is_next = self.manager.put_off_disconnection(ChannelId(file.0));
+                is_next.then(Vec::new).ok_or(Errno::NOMSG).into()
+            }
         };
         self.settle(cx);
         outcome
@@ -95,11 +99,37 @@ impl Driver for RdmaCm {
         self.outbound.pop_front()
     }
 
+    fn next_count(&mut self) -> Option<(NodeId, Counter)> {
+        Some((self.manager.next_wait_for_listener()?, Counter::ListenerWait))
+    }
+
     fn take_inbound(&mut self, cx: &mut Context, datagram: &Datagram) -> bool {
+        // Requests from this host may reach more than those from others.
+        if self.directory.locate(datagram.path.sgid).is_some() {
+            return false;
+        }
         self.manager.advance(cx.now);
         let taken = self.manager.receive(datagram, &self.directory).is_ok();
         self.settle(cx);
         taken
+    }
+
+    fn follow_ports(&mut self, cx: &mut Context) {
+        self.manager.advance(cx.now);
+        self.manager.follow_interfaces(&self.directory);
+        self.settle(cx);
+    }
+
+    fn remove_device(&mut self, cx: &mut Context, opener: Option<u32>) {
+        self.manager.advance(cx.now);
+        self.manager.remove_device(|channel| {
+            opener.is_none_or(|opener| cx.files.opener(FileId(channel.0)) == opener)
+        });
+        self.settle(cx);
+    }
+
+    fn awaits_clearing_up(&self) -> bool {
+        self.manager.has_orphans()
     }
 
     fn close(&mut self, cx: &mut Context, file: FileId) {
@@ -114,6 +144,7 @@ impl Driver for RdmaCm {
 
     fn expire(&mut self, cx: &mut Context) {
         self.manager.advance(cx.now);
+        self.manager.pursue_searches(&self.directory);
         self.settle(cx);
     }
 

@@ -95,6 +95,7 @@ impl Driver for ManagementFiles {
         let result = match operation {
             Operation::Write(bytes) => self.write(cx, file, &bytes).map(|()| Vec::new()),
             Operation::Ioctl { request, argument } => self.umad.ioctl(key, request, &argument),
+            Operation::PutOffDisconnection => Err(UmadError::Invalid),
             Operation::Read { capacity } => {
                 self.awaiting_fetch.remove(&file);
                 let result = self.umad.read(key, capacity as usize);
@@ -108,6 +109,7 @@ impl Driver for ManagementFiles {
             Err(UmadError::Invalid) => (Errno::INVAL, Vec::new()),
             Err(UmadError::UnknownFlags(known)) => (Errno::INVAL, known),
             Err(UmadError::TooManyAgents) => (Errno::NOMEM, Vec::new()),
+            Err(UmadError::Unregistered) => (Errno::IO, Vec::new()),
             Err(UmadError::UnknownIoctl) => (Errno::NOTTY, Vec::new()),
             Err(UmadError::NothingQueued) => (Errno::AGAIN, Vec::new()),
             Err(UmadError::BufferTooShort(start)) => (Errno::NOSPC, start),

@@ -111,7 +111,7 @@ fn add_pci_function(listing: &mut Listing, description: &DeviceDescription) {
     Folder::new(listing, "sys/bus/pci/devices").link(PCI_ADDRESS, &function_path());
     let mut function = Folder::new(listing, function_path());
     function.text("vendor", format_args!("{:#06x}", device::VENDOR_ID & 0xffff));
-    function.text("device", format_args!("{:#06x}", device::PART_ID));
+    function.text("device", format_args!("{:#06x}", wire::quirks::PART_ID));
     function.text("numa_node", -1);
     let default_gid = description.ports.first().and_then(|port| port.gids.first());
     if let Some(name) = default_gid.and_then(|entry| interfaces::name_of(entry.interface_index)) {

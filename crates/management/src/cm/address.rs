@@ -44,12 +44,16 @@ impl SocketAddress {
         }
     }
 
-    /// Stands for every local address. `AF_IB`'s loopback address does too.
+    /// Stands for every local address. Loopback does too (`cma_any_addr`).
     pub(super) fn is_wildcard(&self) -> bool {
         match self {
-            Self::Ip(address) => address.ip().is_unspecified(),
+            Self::Ip(address) => address.ip().is_unspecified() || self.is_loopback(),
             Self::Ib(address) => u128::from_be_bytes(address.gid.0) <= 1,
         }
+    }
+
+    pub(super) fn is_loopback(&self) -> bool {
+        matches!(self, Self::Ip(address) if address.ip().to_canonical().is_loopback())
     }
 
     /// The wildcard of the same family, with no port.

@@ -18,6 +18,22 @@ pub trait Directory {
 
     /// The path to a unicast GID, or why there is none.
     fn path(&self, from: &LocalPort, to: Gid) -> Result<Path, String>;
+
+    /// Looks for the next hop towards a unicast GID on RoCE, without waiting.
+    fn resolve(&self, from: &LocalPort, to: Gid) -> Result<Resolution, String>;
+
+    /// That of a [`LocalPort::interface`], unless it has been deleted.
+    fn hardware_address(&self, interface: u32) -> Option<[u8; 6]>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resolution {
+    /// The next hop has not answered yet.
+    Pending,
+    Found {
+        /// The route's, if it is an IP route.
+        hop_limit: Option<u8>,
+    },
 }
 
 /// A port of this fabric, with one of its GIDs and one of its partitions.
@@ -32,6 +48,9 @@ pub struct LocalPort {
     pub gid_index: u8,
     pub pkey: PKey,
     pub pkey_index: u16,
+    /// The network interface that has the GID.
+    pub interface: u32,
+    pub hardware_address: [u8; 6],
 }
 
 /// The way from one port to another, as its source sees it.
@@ -54,6 +73,8 @@ pub struct Path {
 impl Path {
     /// Linux assumes 268 ms on RoCE, and subnet managers say much the same.
     const LIFETIME: TimeCode = TimeCode(16);
+    /// That of a route which nobody has configured.
+    pub const HOP_LIMIT: u8 = 64;
 
     /// A path inside an InfiniBand or Omni-Path subnet.
     pub fn switched(source: (Gid, Lid), destination: (Gid, Lid), pkey: PKey, mtu: Mtu) -> Self {
@@ -72,7 +93,7 @@ impl Path {
             service_level: 0,
             flow_label: 0,
             traffic_class: 0,
-            hop_limit: 64,
+            hop_limit: Self::HOP_LIMIT,
             mtu,
             lifetime: Self::LIFETIME,
         }

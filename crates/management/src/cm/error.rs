@@ -26,6 +26,8 @@ pub enum Error {
     NotConnected,
     #[error("the connection is established already")]
     AlreadyEstablished,
+    #[error("the identifier's device has been removed")]
+    Removed,
     #[error("{0} is not implemented")]
     Unimplemented(&'static str),
 }
@@ -40,13 +42,17 @@ impl Error {
             Self::NotLocal(_) | Self::Overlap { .. } | Self::NoFreePort => libc::EADDRNOTAVAIL,
             Self::NoEvent => libc::EAGAIN,
             Self::AlreadyEstablished => libc::EISCONN,
+            Self::Removed => libc::ENXIO,
             Self::Unimplemented(_) => libc::ENOSYS,
         }
     }
 
     /// Correct programs meet it all the time, so it needs no explaining.
     pub fn is_routine(&self) -> bool {
-        matches!(self, Self::NoEvent | Self::NotConnected | Self::AlreadyEstablished)
+        matches!(
+            self,
+            Self::NoEvent | Self::NotConnected | Self::AlreadyEstablished | Self::Removed
+        )
     }
 }
 

@@ -19,7 +19,7 @@ mod tests;
 mod ucma;
 
 pub use address::{IbAddress, SocketAddress};
-pub use directory::{Datagram, Directory, LocalPort, Path};
+pub use directory::{Datagram, Directory, LocalPort, Path, Resolution};
 pub use error::Error;
 pub use rdma::{ChannelId, Manager, PortSpace, Summary};
 pub use ucma::Response;

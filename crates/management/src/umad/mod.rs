@@ -38,6 +38,7 @@ pub enum UmadError {
     /// A registration has unknown flags. Holds its struct, with those that are known.
     UnknownFlags(Vec<u8>),
     TooManyAgents,
+    Unregistered,
     UnknownIoctl,
     NothingQueued,
     /// The next message stays queued. Holds its beginning, whose header tells its length.
@@ -143,8 +144,9 @@ impl Umad {
     ) -> Result<(), UmadError> {
         let file = self.files.get(&key).ok_or(UmadError::Invalid)?;
         let (header, mad) = file.split(written)?;
-        let agent = file.agents.get(header.agent.get() as usize).copied().flatten();
-        let agent = agent.ok_or(UmadError::Invalid)?;
+        // `ib_umad_write` tells a number that no agent can have from one that none has.
+        let agent = file.agents.get(header.agent.get() as usize).ok_or(UmadError::Invalid)?;
+        let agent = agent.ok_or(UmadError::Unregistered)?;
         let peer = abi::peer(&header, file.port.number);
         let mad = Mad { port: file.port, peer, bytes: mad.into() };
         let sent = self.dispatcher.send(subnet, now, agent, mad, abi::patience(&header));

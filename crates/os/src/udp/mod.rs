@@ -4,12 +4,14 @@
 //! [`Receiver`]. A [`Transmitter`] sends from sockets of its own, one for each source port.
 
 mod ancillary;
+mod probe;
 mod receiver;
 mod shared_port;
 mod socket;
 mod source_ports;
 mod transmitter;
 
+pub use probe::Probe;
 pub use receiver::Receiver;
 pub use shared_port::{SharedPort, join_group, leave_port};
 pub use source_ports::SourcePort;

@@ -28,7 +28,7 @@ impl SharedPort {
         drop(bound_socket(interface, false)?);
         let port =
             Self { interface, sockets: vec![bound_socket(interface, true)?], free: Vec::new() };
-        port.steer([])?;
+        port.steer([], 0)?;
         Ok(port)
     }
 
@@ -59,21 +59,38 @@ impl SharedPort {
         self.sockets.iter().map(|socket| u64::from(socket::drops(socket))).sum()
     }
 
-    /// Sends each block's packets to the socket in its slot.
-    pub fn steer(&self, slots: impl IntoIterator<Item = (QpBlock, usize)>) -> Result<()> {
-        use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_RSH, BPF_W};
+    /// Sends each block's packets to the socket in its slot. Those for a shared XRC receiver go by
+    /// their SRQ's number, and to the slot `stray` if that is in no block.
+    pub fn steer(
+        &self,
+        slots: impl IntoIterator<Item = (QpBlock, usize)>,
+        stray: usize,
+    ) -> Result<()> {
+        use libc::{BPF_A, BPF_ABS, BPF_ALU, BPF_AND, BPF_IMM, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD};
+        use libc::{BPF_LDX, BPF_MISC, BPF_RET, BPF_RSH, BPF_TXA, BPF_W};
         let step = |code: u32, k: u32| libc::sock_filter { code: code as u16, jt: 0, jf: 0, k };
-        // The program sees the UDP payload, whose second word ends in the QP number.
-        let mut program = vec![
-            step(BPF_LD | BPF_W | BPF_ABS, 4),
-            step(BPF_ALU | BPF_AND, 0xff_ffff),
-            step(BPF_ALU | BPF_RSH, QpBlock::SHIFT),
-        ];
+        let load_block = |offset| {
+            [
+                step(BPF_LD | BPF_W | BPF_ABS, offset),
+                step(BPF_ALU | BPF_AND, 0xff_ffff),
+                step(BPF_ALU | BPF_RSH, QpBlock::SHIFT),
+            ]
+        };
+        // The program sees the UDP payload, whose second word ends in the QP number, and whose fourth
+        // ends in an XRC request's SRQ number. X holds the slot for a block that has none.
+        let mut program = vec![step(BPF_LDX | BPF_IMM, 0)];
+        program.extend(load_block(4));
+        program.extend([
+            libc::sock_filter { jf: 5, ..step(BPF_JMP | BPF_JGE, QpBlock::SHARED.start.into()) },
+            libc::sock_filter { jt: 4, ..step(BPF_JMP | BPF_JGE, QpBlock::SHARED.end.into()) },
+            step(BPF_LDX | BPF_IMM, stray as u32),
+        ]);
+        program.extend(load_block(12));
         for (block, slot) in slots {
             program.push(libc::sock_filter { jf: 1, ..step(BPF_JMP | BPF_JEQ, block.0.into()) });
             program.push(step(BPF_RET, slot as u32));
         }
-        program.push(step(BPF_RET, 0));
+        program.extend([step(BPF_MISC | BPF_TXA, 0), step(BPF_RET | BPF_A, 0)]);
         let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
         set_option(self.remainder(), SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, &program)
     }

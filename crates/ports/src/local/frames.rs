@@ -60,7 +60,7 @@ impl Envelope {
             transport_length,
         };
         let (grh, service_level) = match cached.link {
-            LinkKind::Roce => (grh.to_ip_bytes(), Origin::roce_service_level(dgid)),
+            LinkKind::Roce => (grh.to_ip_bytes(), wire::quirks::roce_service_level(dgid)),
             _ => (grh.to_bytes(), path.service_level),
         };
         Self {

@@ -14,7 +14,7 @@ use shm::ring::SLOTS;
 use std::sync::atomic::Ordering::Relaxed;
 use transport::{Access, Carrier, Failure, Packet, QueuePair, Shortcut, SourceTag};
 use wire::packet::RemoteAddress;
-use wire::{Counter, Key, Mtu, Psn};
+use wire::{Counter, Key, Mtu, Psn, Qpn};
 
 pub struct Hop {
     pub ends: Ends,
@@ -24,6 +24,8 @@ pub struct Hop {
     meter: u16,
     /// Where the peer was last found.
     pub target: Option<Target>,
+    /// If the peer is a shared XRC receiver: the SRQ that it was last looked for with.
+    queue: Option<Qpn>,
     /// How many frames its link had carried when the queue pair last sent one.
     pub sent_upto: u32,
     /// For the PSN that has timed out: how far the inbox must be read before that counts.
@@ -36,12 +38,29 @@ impl Hop {
         let (target, source, meter) =
             (links.find(ends.peer, node)?, route.outbound, route.route.meter);
         let sent_upto = target.map_or(0, |target| links[target.link].outbox.pushed());
-        Ok(Self { ends, node, source, meter, target, sent_upto, silence: None })
+        let queue = ends.peer.is_shared().then_some(ends.peer);
+        Ok(Self { ends, node, source, meter, target, queue, sent_upto, silence: None })
     }
 
     /// Takes over from the hop that the same connection had before its route changed.
     pub fn continue_from(&mut self, before: &Self) {
         self.target = self.target.or(before.target.filter(|_| before.node == self.node));
+    }
+
+    /// Points at the process that the queue pair's next packets are for.
+    #[inline(always)]
+    pub fn aim(&mut self, qp: &QueuePair, links: &mut Links) {
+        if self.queue.is_some() {
+            self.follow_queue(qp, links);
+        }
+    }
+
+    #[inline(never)]
+    fn follow_queue(&mut self, qp: &QueuePair, links: &mut Links) {
+        if let Some(queue) = qp.addressed_queue().filter(|&queue| Some(queue) != self.queue) {
+            self.queue = Some(queue);
+            self.look_again(links);
+        }
     }
 
     /// The peer, if it exists.
@@ -55,7 +74,7 @@ impl Hop {
     #[cold]
     fn look_again(&mut self, links: &mut Links) -> Option<Target> {
         // If the peer is out of reach for want of memory, the timeout's cause says so.
-        let target = links.find(self.ends.peer, self.node).ok()??;
+        let target = links.find_for(self.ends.peer, self.queue, self.node).ok()??;
         if self.target.replace(target).is_none_or(|before| before.station != target.station) {
             self.sent_upto = links[target.link].outbox.pushed();
         }
@@ -98,11 +117,17 @@ impl Hop {
         route: &CachedRoute,
         links: &mut Links,
     ) -> Option<Finding> {
-        let absent = if self.target.is_some() { Finding::ProcessEnded } else { Finding::NoOwner };
+        let shared = links.home.tables.fabric.receiver(self.ends.peer);
+        let absent = match (self.target, shared) {
+            (None, _) => Finding::NoOwner,
+            (Some(_), None) => Finding::ProcessEnded,
+            (Some(_), Some(_)) => Finding::Destroyed,
+        };
         let if_silent = |finding| Some(finding).filter(|_| causes::is_silence(failure));
-        let Some((member, index)) = links.owner_of(self.ends.peer, self.node) else {
+        let Some((owner, index)) = links.owner_of(self.ends.peer, self.node) else {
             return if_silent(absent);
         };
+        let member = shared.and(self.target).map_or(owner, |copy| copy.station.member);
         let map = |mut peer: Peer| peer.map_keys().and(peer.map_qp(index).map(drop)).map(|()| peer);
         let mapped = Peer::map(&links.home.arena, member)
             .and_then(map)
@@ -113,11 +138,9 @@ impl Hop {
             Err(error) => return if_silent(Finding::Unreachable(error.to_string())),
         };
         let (record, keys) = (peer.qp(index)?, peer.keys());
-        causes::examine(
-            qp,
-            failure,
-            &causes::Peer { record, keys, source: self.source, gids: route.route.gids },
-        )
+        let cursor = shared.map_or(&record.cursor, |receiver| &receiver.cursor);
+        let (source, gids) = (self.source, route.route.gids);
+        causes::examine(qp, failure, &causes::Peer { record, cursor, keys, source, gids })
     }
 }
 

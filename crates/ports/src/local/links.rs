@@ -6,7 +6,7 @@
 use super::link::Link;
 use super::peer::Peer;
 use crate::home::Home;
-use device::{Error, Notes, Result};
+use device::{Error, Notes, Result, domain_of_queue};
 use pinning::ProgramMemory;
 use protocol::{Lane, MemberId, NodeId, QpBlock, Station};
 use rustc_hash::FxHashMap;
@@ -101,8 +101,7 @@ impl Links {
     /// The member on `node` that owns `qpn`, and the QP's place in that member's table.
     #[inline(always)]
     pub fn owner_of(&self, qpn: Qpn, node: NodeId) -> Option<(MemberId, u32)> {
-        let owner =
-            self.home.tables.fabric.owner(QpBlock::of(qpn)).filter(|owner| owner.node == node)?;
+        let owner = self.home.tables.fabric.owner_of(qpn).filter(|owner| owner.node == node)?;
         Some((owner.member, QpBlock::index(qpn, owner.ordinal.into())))
     }
 
@@ -125,6 +124,26 @@ impl Links {
         let Some(link) = self.reach(station)? else { return Ok(None) };
         self[link].peer.map_qp(index).map_err(failed)?;
         Ok(Some(Target { link, station, index }))
+    }
+
+    /// The same for a connection's packets. Of a shared XRC receiver's copies, they go to the one
+    /// beside their SRQ, or else to one that will refuse them.
+    pub fn find_for(
+        &mut self,
+        qpn: Qpn,
+        queue: Option<Qpn>,
+        node: NodeId,
+    ) -> Result<Option<Target>> {
+        if let Some((receiver, queue)) = self.home.tables.fabric.receiver(qpn).zip(queue)
+            && let Some((target, index)) = self.find(queue, node)?.zip(QpBlock::shared_index(qpn))
+            && self[target.link].peer.qp(target.index).and_then(domain_of_queue)
+                == Some(receiver.domain())
+        {
+            let failed = Error::from_system("map a peer's table of QPs");
+            self[target.link].peer.map_qp(index).map_err(failed)?;
+            return Ok(Some(Target { index, ..target }));
+        }
+        self.find(qpn, node)
     }
 
     /// The link to a station, unless its member has gone.

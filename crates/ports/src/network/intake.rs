@@ -133,7 +133,7 @@ fn deliver(
         return Ok(sink.deliver(&arrival));
     }
     let origin = Origin {
-        service_level: Origin::roce_service_level(envelope.destination),
+        service_level: wire::quirks::roce_service_level(envelope.destination),
         ..arrival.origin
     };
     let grh = envelope.grh(length).to_ip_bytes();

@@ -69,7 +69,7 @@ pub unsafe extern "C-unwind" fn write(
                 let written = slice::from_raw_parts(start.cast(), length);
                 if !ucma::asks_for_event(written) {
                     blocking(file, || ucma::write(file, written))
-                } else if shielded(|| ucma::withholds_event(file)) == Ok(true) {
+                } else if shielded(|| ucma::puts_event_off(file)) == Ok(true) {
                     fail(Errno::AGAIN)
                 } else {
                     awaiting(file, || ucma::write(file, written))

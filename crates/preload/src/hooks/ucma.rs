@@ -2,11 +2,11 @@
 
 use super::device::File;
 use super::{errno_to_result, forecast};
-use crate::verbs::libfabric;
+use crate::verbs::has_unpolled_completions;
 use os::process::copy_checked;
-use protocol::files::{CommandResult, DeviceFile, Operation};
-
+use protocol::files::{CommandResult, DeviceFile, FileId, Operation};
 use rustix::io::{Errno, Result};
+use std::cell::Cell;
 
 const GET_EVENT: u32 = 12;
 const SET_OPTION: u32 = 14;
@@ -26,6 +26,11 @@ const OLD_DESCRIPTOR: usize = 20;
 /// Many times any real command or option.
 const LONGEST: usize = 1 << 16;
 
+thread_local! {
+    /// The file on which this thread's last look for an event found none.
+    static FOUND_EMPTY: Cell<Option<FileId>> = const { Cell::new(None) };
+}
+
 /// # Safety
 /// The program must mean the pointers inside `written` as the kernel would take them.
 pub unsafe fn write(file: File, written: &[u8]) -> Result<usize> {
@@ -38,6 +43,7 @@ pub unsafe fn write(file: File, written: &[u8]) -> Result<usize> {
     match field(written, 0).map(u32::from_ne_bytes)? {
         // The socket holds a token whenever an event waits, so the daemon need not be asked.
         GET_EVENT if written.len() >= GET_EVENT_END && !has_token(file)? => {
+            FOUND_EMPTY.set(Some(file.id));
             return Err(Errno::AGAIN);
         }
         SET_OPTION => {
@@ -100,12 +106,17 @@ pub fn asks_for_event(written: &[u8]) -> bool {
     field(written, 0).map(u32::from_ne_bytes) == Ok(GET_EVENT)
 }
 
-/// Whether to give `AGAIN` although an event waits.
-pub fn withholds_event(file: File) -> Result<bool> {
-    Ok(libfabric::is_loaded()
+/// Whether to give `AGAIN` once more, so that a disconnection overtakes no completion.
+///
+/// A thread that polls its CQ and then its events may lose the CPU in between, for far longer than
+/// it would beside hardware. It would destroy the QP, and the last completions with it. To a thread
+/// that has been finding no event, this one only seems to come a moment later.
+pub fn puts_event_off(file: File) -> Result<bool> {
+    Ok(FOUND_EMPTY.take() == Some(file.id)
         && file.socket().is_readable()
         && !file.may_block()?
-        && libfabric::should_poll_first())
+        && has_unpolled_completions()
+        && file.operate(Operation::PutOffDisconnection)?.errno == 0)
 }
 
 fn has_token(file: File) -> Result<bool> {

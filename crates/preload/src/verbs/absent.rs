@@ -47,8 +47,8 @@ export! {
 // provider only registers itself and logs.
 export! {
     nothing -> ():
-        ibv_register_driver verbs_register_driver_25 verbs_register_driver_34
-        verbs_register_driver_57 verbs_register_driver_59 verbs_register_driver_64
+        ibv_register_driver verbs_register_driver_25 verbs_register_driver_33
+        verbs_register_driver_34 verbs_register_driver_57 verbs_register_driver_59 verbs_register_driver_64
         verbs_register_driver_65 verbs_register_driver_66 verbs_register_driver_67
         verbs_register_driver_68 verbs_register_driver_69 verbs_register_driver_70
         verbs_register_driver_71 verbs_register_driver_72 verbs_register_driver_73
@@ -79,7 +79,7 @@ export! {
         ibv_cmd_read_comp_cntr ibv_cmd_read_counters ibv_cmd_read_err_comp_cntr ibv_cmd_reg_dm_mr
         ibv_cmd_reg_dmabuf_mr ibv_cmd_reg_mr ibv_cmd_reg_mr_ex ibv_cmd_req_notify_cq
         ibv_cmd_rereg_mr ibv_cmd_resize_cq ibv_cmd_set_comp_cntr ibv_cmd_set_err_comp_cntr
-        ibv_read_ibdev_sysfs_file;
+        ibv_read_ibdev_sysfs_file ibv_cmd_query_device ibv_cmd_query_device_ex ibv_get_fw_ver;
 }
 
 #[unsafe(export_name = "verbs_allow_disassociate_destroy")]

@@ -11,7 +11,7 @@ use device::Result;
 use libc::c_int;
 use protocol::narrow;
 use runtime::Adapter;
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, offset_of};
 use transport::{Path, Pd};
 use wire::grh::{self, Grh};
 use wire::{Address, Gid, GlobalRoute, Lid, LinkKind};
@@ -60,6 +60,7 @@ impl Kind for AddressHandle {
     type C = ibv_ah;
     const NAME: &str = "address handle";
     const RANK: Rank = Rank::User;
+    const HANDLE_OFFSET: Option<usize> = Some(offset_of!(ibv_ah, handle));
 
     fn destroy(&self, adapter: &Adapter) -> Result {
         adapter.destroy_address_handle(self.pd)
@@ -147,11 +148,13 @@ pub extern "C" fn ibv_create_ah_from_wc(
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_attach_mcast(qp: &Object<Qp>, group: &[u8; 16], lid: u16) -> c_int {
     or_errno("ibv_attach_mcast", || {
-        qp.adapter()?.attach_multicast(qp.handle, Gid(*group), Lid::from_short(lid))
+        qp.checked_adapter()?.attach_multicast(qp.handle, Gid(*group), Lid::from_short(lid))
     })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_detach_mcast(qp: &'static Object<Qp>, &group: &[u8; 16], _lid: u16) -> c_int {
-    clear_up("ibv_detach_mcast", move || qp.adapter()?.detach_multicast(qp.handle, Gid(group)))
+    clear_up("ibv_detach_mcast", move || {
+        qp.checked_adapter()?.detach_multicast(qp.handle, Gid(group))
+    })
 }

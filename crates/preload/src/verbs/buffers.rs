@@ -11,7 +11,7 @@ use device::{Error, Result, require};
 use libc::c_int;
 use runtime::Adapter;
 use rustix::io::Errno;
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, offset_of};
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 use transport::limits::DEVICE_MEMORY_BYTES;
@@ -70,6 +70,7 @@ impl Kind for DeviceMemory {
     type C = ibv_dm;
     const NAME: &str = "device memory";
     const RANK: Rank = Rank::Store;
+    const HANDLE_OFFSET: Option<usize> = Some(offset_of!(ibv_dm, handle));
 
     fn destroy(&self, adapter: &Adapter) -> Result {
         self.hold.check_unused(Self::NAME, "memory region")?;

@@ -8,8 +8,9 @@ use super::windows::posted_binding;
 use abi::*;
 use device::{Error, Result, require};
 use libc::{c_int, c_void};
+use rustix::io::Errno;
 use std::ops::Range;
-use transport::{Action, QpKind, SendFlags, SendRequest, Sge, Target, limits};
+use transport::{Action, Bulkiest, ErrorKind, QpKind, SendFlags, SendRequest, Sge, Target, limits};
 use wire::Key;
 use wire::packet::{Extra, FlushScope};
 
@@ -19,19 +20,35 @@ pub fn operations(kind: QpKind) -> u64 {
     let connected = datagram
         | IBV_QP_EX_WITH_RDMA_WRITE
         | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
+        | IBV_QP_EX_WITH_SEND_WITH_INV
         | IBV_QP_EX_WITH_LOCAL_INV
         | IBV_QP_EX_WITH_BIND_MW;
     let reliable = connected
         | IBV_QP_EX_WITH_RDMA_READ
         | IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP
         | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD
-        | IBV_QP_EX_WITH_SEND_WITH_INV
         | IBV_QP_EX_WITH_FLUSH
         | IBV_QP_EX_WITH_ATOMIC_WRITE;
     match kind {
         QpKind::Ud => datagram,
         QpKind::Uc => connected,
         QpKind::Rc | QpKind::XrcSend | QpKind::XrcReceive => reliable,
+    }
+}
+
+pub fn bulkiest(operations: u64) -> Bulkiest {
+    let has = |some: u64| operations & some != 0;
+    if has(IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV) {
+        Bulkiest::Bind
+    } else if has(IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD) {
+        Bulkiest::Atomic
+    } else if has(IBV_QP_EX_WITH_RDMA_WRITE
+        | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
+        | IBV_QP_EX_WITH_RDMA_READ)
+    {
+        Bulkiest::WriteOrRead
+    } else {
+        Bulkiest::Send
     }
 }
 
@@ -71,7 +88,7 @@ impl Batch {
             NOMEM,
             "{length} bytes of inline data are above the limit of {limit}"
         );
-        self.last()?.0.flags |= flags;
+        self.last()?.0.flags |= flags | SendFlags::COPIED;
         self.copied.push(self.sges.len());
         self.set_sges(&[Sge { address: self.copies.len() as u64, length: length as u32, key: 0 }])?;
         for piece in pieces {
@@ -87,7 +104,7 @@ impl Batch {
         for &index in &self.copied {
             self.sges[index].address += self.copies.as_ptr().expose_provenance() as u64;
         }
-        qp.adapter()?.send(
+        let posted = qp.adapter()?.send(
             qp.handle,
             #[inline(always)]
             |mut sender| {
@@ -100,8 +117,15 @@ impl Batch {
                 }
                 Ok(())
             },
-        )
+        );
+        posted.map_err(refusal_of_batch)
     }
+}
+
+/// Unlike `ibv_post_send`, `mlx5_send_wr_complete_error` gives EINVAL before RTS.
+#[cold]
+fn refusal_of_batch(error: Error) -> Error {
+    if error.kind() == Some(ErrorKind::Early) { invalid(error.to_string()) } else { error }
 }
 
 /// None of these steps can panic, short of running out of memory, which aborts anyway.
@@ -206,7 +230,7 @@ extern "C" fn set_sge(qp: &Object<Qp>, key: u32, address: u64, length: u32) {
 
 unsafe extern "C" fn set_sge_list(qp: &Object<Qp>, count: usize, list: *const ibv_sge) {
     // SAFETY: the list has that many elements.
-    build(qp, |batch| batch.set_sges(unsafe { sges(list, count) }?));
+    build(qp, |batch| batch.set_sges(unsafe { sges(list, count, Errno::NOMEM) }?));
 }
 
 unsafe extern "C" fn set_inline_data(qp: &Object<Qp>, addr: *mut c_void, length: usize) {

@@ -47,7 +47,7 @@ fn would_deadlock() -> Error {
 #[cold]
 fn refuse(verb: &str, error: Error) -> c_int {
     let errno = error.errno();
-    if !super::routine::is_routine(verb, &error) {
+    if !super::routine::is_routine(&error) {
         runtime::report(verb, &error);
     }
     drop(error);

@@ -3,7 +3,7 @@
 use super::call::{attempt, known_bits, or_errno, or_null};
 use super::context::Context;
 use super::domains::Domain;
-use super::events::{Channel, Source};
+use super::events::{Attachment, Channel, Source};
 use super::object::{Hold, Kind, Object, Owned, Rank, destroy, member};
 use super::turn::Turn;
 use abi::*;
@@ -13,8 +13,9 @@ use protocol::narrow;
 use runtime::Adapter;
 use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
+use std::mem::offset_of;
 use std::sync::Arc;
-use transport::Completion;
+use transport::{Completion, CompletionKind, Status};
 use wire::LinkKind;
 use wire::packet::Extra;
 
@@ -27,14 +28,15 @@ pub struct Cq {
     pub source: Arc<Source>,
     /// What `ibv_start_poll` or `ibv_next_poll` last found, and when it completed.
     current: Turn<(ibv_wc, u64)>,
-    /// On its channel and its parent domain.
-    _holds: [Option<Hold>; 2],
+    _channel: Option<Attachment>,
+    _parent_domain: Option<Hold>,
 }
 
 impl Kind for Cq {
     type C = ibv_cq_ex;
     const NAME: &str = "completion queue";
     const RANK: Rank = Rank::Store;
+    const HANDLE_OFFSET: Option<usize> = Some(offset_of!(ibv_cq_ex, base.handle));
 
     fn destroy(&self, adapter: &Adapter) -> Result {
         adapter.destroy_cq(&self.queue)
@@ -90,26 +92,29 @@ pub unsafe extern "C" fn create_cq_ex(
             let channel =
                 (!wanted.channel.is_null()).then(|| Object::<Channel>::at(wanted.channel));
             let domain = (mask & IBV_CQ_INIT_ATTR_MASK_PD != 0)
-                .then(|| Object::<Domain>::at(wanted.parent_domain));
-            (channel.transpose()?.map(|channel| &**channel), domain.transpose()?)
+                .then(|| Object::<Domain>::of(context.c(), wanted.parent_domain));
+            (channel.transpose()?, domain.transpose()?)
         };
+        // The kernel knows a channel by its descriptor (`lookup_get_fd_uobject`).
+        let is_own = channel.is_none_or(|channel| channel.check_context(context.c()).is_ok());
+        require!(is_own, BADF, "the completion channel belongs to another context");
         let parent_domain =
             domain.map(|domain| domain.place()).transpose()?.and_then(|place| place.hold);
 
         let session = context.session()?;
-        let source = Source::new(&session, channel);
+        let source = Source::new(&session, channel.map(|channel| &**channel));
         let (queue, cqe) = session.adapter.create_cq(
             wanted.cqe,
             wanted.wc_flags & TIMESTAMPS != 0,
             source.cookie(),
         )?;
-        let holds = [channel.map(|channel| channel.hold.clone()), parent_domain];
         let cq = Cq {
             queue,
             link: session.link,
             source: source.clone(),
             current: Turn::default(),
-            _holds: holds,
+            _channel: channel.map(Attachment::to),
+            _parent_domain: parent_domain,
         };
         let ibv_cq_init_attr_ex { channel, cq_context, .. } = *wanted;
         let base = |handle| ibv_cq {
@@ -127,7 +132,7 @@ pub unsafe extern "C" fn create_cq_ex(
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_resize_cq(cq: &Object<Cq>, entries: u32) -> c_int {
     or_errno("ibv_resize_cq", || {
-        let entries = cq.adapter()?.resize_cq(&cq.queue, entries)?;
+        let entries = cq.checked_adapter()?.resize_cq(&cq.queue, entries)?;
         member!(cq, base.cqe).set(entries);
         Ok(())
     })
@@ -147,7 +152,7 @@ pub unsafe extern "C" fn poll_cq(cq: &Object<Cq>, room: c_int, mut next: *mut ib
         cq.adapter()?.poll(&cq.queue, room.max(0) as usize, |completion, _| {
             // SAFETY: the array has room for as many as we asked for.
             unsafe {
-                next.write(to_c(completion, cq.link));
+                fill(next, completion, cq.link);
                 next = next.add(1);
             }
         })
@@ -155,28 +160,45 @@ pub unsafe extern "C" fn poll_cq(cq: &Object<Cq>, room: c_int, mut next: *mut ib
     polled.map_or_else(|errno| -errno, |count| count as c_int)
 }
 
+/// Sets only the members that `mlx5_parse_cqe` sets. The others keep whatever they held.
+///
+/// # Safety
+/// `wc` must be valid for writes.
 #[inline(always)]
-fn to_c(completion: &Completion, link: LinkKind) -> ibv_wc {
-    let origin = &completion.origin;
-    let (imm_data, extra_flag) = match completion.extra {
-        Extra::None => (0, 0),
-        Extra::Immediate(bytes) => (u32::from_ne_bytes(bytes), IBV_WC_WITH_IMM),
-        Extra::Invalidate(key) => (key.0, IBV_WC_WITH_INV),
-    };
-    ibv_wc {
-        wr_id: completion.id,
-        status: completion.status as u32,
-        opcode: completion.kind as u32,
-        vendor_err: 0,
-        byte_len: completion.length,
-        imm_data,
-        qp_num: completion.qp.get(),
-        src_qp: origin.qp.get(),
-        wc_flags: extra_flag | if origin.has_grh { IBV_WC_GRH } else { 0 },
-        pkey_index: origin.pkey_index,
-        slid: narrow::low_bits(origin.lid, link),
-        sl: origin.service_level,
-        dlid_path_bits: origin.path_bits,
+unsafe fn fill(wc: *mut ibv_wc, completion: &Completion, link: LinkKind) {
+    let Completion { id, status, kind, qp, length, extra, ref origin, .. } = *completion;
+    // SAFETY: the caller's promise.
+    unsafe {
+        ((*wc).wr_id, (*wc).status, (*wc).qp_num) = (id, status as u32, qp.get());
+        if status != Status::Success {
+            ((*wc).vendor_err, (*wc).wc_flags) = (0, 0);
+            return;
+        }
+        (*wc).opcode = kind as u32;
+        if !matches!(kind, CompletionKind::Receive | CompletionKind::ReceiveWrite) {
+            (*wc).wc_flags = if matches!(extra, Extra::Immediate(_)) { IBV_WC_WITH_IMM } else { 0 };
+            if matches!(
+                kind,
+                CompletionKind::Read | CompletionKind::CompareSwap | CompletionKind::FetchAdd
+            ) {
+                (*wc).byte_len = length;
+            }
+            return;
+        }
+        let grh = if origin.has_grh { IBV_WC_GRH } else { 0 };
+        match extra {
+            Extra::None => (*wc).wc_flags = grh,
+            Extra::Immediate(bytes) => {
+                ((*wc).wc_flags, (*wc).imm_data) =
+                    (grh | IBV_WC_WITH_IMM, u32::from_ne_bytes(bytes))
+            }
+            Extra::Invalidate(key) => {
+                ((*wc).wc_flags, (*wc).imm_data) = (grh | IBV_WC_WITH_INV, key.0)
+            }
+        }
+        ((*wc).byte_len, (*wc).src_qp) = (length, origin.qp.get());
+        ((*wc).pkey_index, (*wc).slid) = (origin.pkey_index, narrow::low_bits(origin.lid, link));
+        ((*wc).sl, (*wc).dlid_path_bits) = (origin.service_level, origin.path_bits);
     }
 }
 
@@ -195,7 +217,11 @@ extern "C" fn start_poll(cq: &Object<Cq>, wanted: Option<&ibv_poll_cq_attr>) -> 
 extern "C" fn next_poll(cq: &Object<Cq>) -> c_int {
     let polled = attempt("ibv_next_poll", || {
         cq.adapter()?.poll(&cq.queue, 1, |completion, time| {
-            cq.current.with(|current| *current = (to_c(completion, cq.link), time));
+            cq.current.with(|current| {
+                *current = (ibv_wc::default(), time);
+                // SAFETY: it comes from a reference.
+                unsafe { fill(&raw mut current.0, completion, cq.link) }
+            });
             member!(cq, wr_id).set(completion.id);
             member!(cq, status).set(completion.status as u32);
         })

@@ -71,7 +71,7 @@ pub extern "C" fn ibv_get_device_index(_: &ibv_device) -> c_int {
     0
 }
 
-// Regions follow the address space, so fork needs no preparation.
+// A region's pages stay with the parent, so fork needs no preparation.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_fork_init() -> c_int {
     0
@@ -132,7 +132,13 @@ impl Context {
                 ptr::replace(&raw mut (*self.c()).async_fd, events.descriptor());
             events.wait_like(BorrowedFd::borrow_raw(shared_with_parent));
         }
-        let session = Arc::new(Session { adapter, link, events, objects: <_>::default() });
+        let session = Arc::new(Session {
+            context: self.c().addr(),
+            adapter,
+            link,
+            events,
+            objects: <_>::default(),
+        });
         sessions.insert(self.c().addr(), session.clone());
         Ok(session)
     }
@@ -164,7 +170,8 @@ pub extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
         };
         let whole = Allocation { table: extended_table(context), padding: [0; _], command_file };
         let context = Box::into_raw(Box::new(whole)).wrapping_byte_add(CONTEXT_OFFSET);
-        let session = Session { adapter, link, events, objects: <_>::default() };
+        let session =
+            Session { context: context.addr(), adapter, link, events, objects: <_>::default() };
         lock(&process.sessions).insert(context.addr(), Arc::new(session));
         Ok(context.cast())
     })

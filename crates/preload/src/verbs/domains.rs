@@ -5,11 +5,14 @@ use super::context::Context;
 use super::object::{Hold, Kind, Object, Owned, Rank, destroy};
 use super::process::{Session, generation};
 use abi::*;
-use device::{Error, FileIdentity, Result, XrcdOpening, require};
+use device::{Error, Result, require};
 use libc::c_int;
+use protocol::xrc::{FileIdentity, Opening};
 use runtime::Adapter;
-use rustix::fd::BorrowedFd;
+use rustix::fd::{BorrowedFd, OwnedFd};
+use rustix::fs::{Mode, OFlags, open};
 use rustix::io::Errno;
+use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,7 +21,8 @@ use transport::{Pd, Xrcd};
 /// A protection domain, or a parent domain: another name for one, with a thread domain.
 ///
 /// The adapter finds out by itself which queues a thread has to itself, and allocates them. So
-/// neither the thread domain nor a parent domain's allocators change anything. The manual pages leave both to the device.
+/// neither the thread domain nor a parent domain's allocators change anything. The manual pages
+/// leave both to the device.
 pub struct Domain {
     /// The generation that it was made in, then the adapter's number for it. Parents share it.
     number: Arc<AtomicU64>,
@@ -32,6 +36,7 @@ impl Kind for Domain {
     const NAME: &str = "protection domain";
     const RANK: Rank = Rank::Foundation;
     const SURVIVES_FORK: bool = true;
+    const HANDLE_OFFSET: Option<usize> = Some(offset_of!(ibv_pd, handle));
 
     fn destroy(&self, adapter: &Adapter) -> Result {
         if self.parts.is_some() {
@@ -64,6 +69,7 @@ impl Object<Domain> {
 
     /// librdmacm keeps one domain for all of a program's life, so a forked child gets a twin of it.
     pub fn place(&self) -> Result<Place> {
+        self.check_handle()?;
         let (context, session) = (self.context().c(), self.context().session()?);
         let known = self.number.load(Relaxed);
         if known >> 32 != generation().into() {
@@ -96,12 +102,16 @@ pub unsafe extern "C" fn alloc_parent_domain(
     wanted: &ibv_parent_domain_init_attr,
 ) -> *mut Object<Domain> {
     or_null("ibv_alloc_parent_domain", || {
-        let known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+        // The last is for confidential guests, and other devices ignore it (`mlx5_alloc_parent_domain`).
+        let known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS
+            | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT
+            | IBV_PARENT_DOMAIN_INIT_ATTR_ALLOW_CC_UNPROTECTED_ALLOC;
         known_bits("comp_mask", wanted.comp_mask, known, Errno::INVAL)?;
         // SAFETY: the struct names live objects.
         let (base, threads) = unsafe {
-            let threads = (!wanted.td.is_null()).then(|| Object::<ThreadDomain>::at(wanted.td));
-            (Object::<Domain>::at(wanted.pd)?, threads.transpose()?)
+            let threads =
+                (!wanted.td.is_null()).then(|| Object::<ThreadDomain>::of(context.c(), wanted.td));
+            (Object::<Domain>::of(context.c(), wanted.pd)?, threads.transpose()?)
         };
         require!(base.parts.is_none(), INVAL, "pd is itself a parent domain");
         let parts = Some((base.hold.clone(), threads.map(|threads| threads.0.clone())));
@@ -138,7 +148,11 @@ pub extern "C" fn dealloc_td(domain: Option<Owned<ThreadDomain>>) -> c_int {
     destroy("ibv_dealloc_td", domain)
 }
 
-pub struct XrcDomain(pub Xrcd);
+pub struct XrcDomain {
+    pub id: Xrcd,
+    /// Keeps its inode's number from going to another file.
+    _file: Option<OwnedFd>,
+}
 
 impl Kind for XrcDomain {
     type C = ibv_xrcd;
@@ -146,7 +160,7 @@ impl Kind for XrcDomain {
     const RANK: Rank = Rank::Foundation;
 
     fn destroy(&self, adapter: &Adapter) -> Result {
-        adapter.close_xrcd(self.0)
+        adapter.close_xrcd(self.id)
     }
 }
 
@@ -159,23 +173,27 @@ pub extern "C" fn open_xrcd(
         known_bits("comp_mask", wanted.comp_mask, needed, Errno::OPNOTSUPP)?;
         require!(wanted.comp_mask == needed, INVAL, "comp_mask must name both fd and oflags");
         let opening = match wanted.oflags {
-            flags if flags & libc::O_CREAT == 0 => XrcdOpening::Existing,
-            flags if flags & libc::O_EXCL == 0 => XrcdOpening::Either,
-            _ => XrcdOpening::New,
+            flags if flags & libc::O_CREAT == 0 => Opening::Existing,
+            flags if flags & libc::O_EXCL == 0 => Opening::Either,
+            _ => Opening::New,
         };
-        let file = (wanted.fd != -1).then(|| identify(wanted.fd)).transpose()?;
+        let (identity, file) = (wanted.fd != -1).then(|| hold_file(wanted.fd)).transpose()?.unzip();
         let session = context.session()?;
-        let domain = XrcDomain(session.adapter.open_xrcd(file, opening)?);
+        let domain = XrcDomain { id: session.adapter.open_xrcd(identity, opening)?, _file: file };
         Ok(Object::create(&session, domain, |_| ibv_xrcd { context: context.c() }))
     })
 }
 
-fn identify(descriptor: c_int) -> Result<FileIdentity> {
+fn hold_file(descriptor: c_int) -> Result<(FileIdentity, OwnedFd)> {
     require!(descriptor >= 0, BADF, "fd is {descriptor}");
     // SAFETY: at worst the kernel answers EBADF.
     let status = rustix::fs::fstat(unsafe { BorrowedFd::borrow_raw(descriptor) });
     let status = status.map_err(Error::from_system("look at fd"))?;
-    Ok(FileIdentity { device: status.st_dev, inode: status.st_ino })
+    // Closing a duplicate would drop the program's locks on the file.
+    let file =
+        open(format!("/proc/self/fd/{descriptor}"), OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+    let file = file.map_err(Error::from_system("keep the file"))?;
+    Ok((FileIdentity { device: status.st_dev, inode: status.st_ino }, os::kept::keep(file)))
 }
 
 pub extern "C" fn close_xrcd(domain: Option<Owned<XrcDomain>>) -> c_int {

@@ -3,7 +3,7 @@
 use super::call::{attempt, or_null};
 use super::completions::Cq;
 use super::context::Context;
-use super::object::{Hold, Kind, Object, Owned, Rank, destroy};
+use super::object::{Hold, Kind, Object, Owned, Rank, destroy, member};
 use super::process::{Process, Session};
 use super::queue_pairs::Qp;
 use super::shared_queues::Srq;
@@ -15,13 +15,14 @@ use runtime::Adapter;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use rustix::io::{IoSliceMut, ReadWriteFlags};
-use rustix::thread::{Timespec, nanosleep};
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicI64, AtomicPtr};
+use std::sync::atomic::{AtomicI32, AtomicI64, AtomicPtr, AtomicU32};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 use transport::QpEvent;
 use wire::PortChange;
 
@@ -147,7 +148,10 @@ impl Source {
         object
     }
 
-    fn acknowledge(&self, events: u32) {
+    /// `completed` is the C struct's count of them.
+    fn acknowledge(&self, events: u32, completed: &Cell<u32>) {
+        // SAFETY: programs only read it, and we change it only here.
+        unsafe { AtomicU32::from_ptr(completed.as_ptr()) }.fetch_add(events, Relaxed);
         self.unacknowledged.fetch_sub(events.into(), Release);
     }
 
@@ -169,7 +173,7 @@ impl Source {
                 let cause = format!("it waits until {owed} × event taken from it is acknowledged");
                 runtime::report("destroying a queue", cause);
             }
-            let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: 1_000_000 });
+            os::thread::sleep(Duration::from_millis(1));
         }
     }
 }
@@ -261,25 +265,51 @@ pub extern "C-unwind" fn ibv_get_async_event(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_ack_async_event(event: &ibv_async_event) {
-    // SAFETY: the element is what we put there, and it cannot go until this is done.
-    let source = unsafe {
-        match event.event_type {
-            IBV_EVENT_CQ_ERR => Object::<Cq>::at(event.element).map(|cq| &cq.source),
-            IBV_EVENT_SRQ_LIMIT_REACHED => Object::<Srq>::at(event.element).map(|srq| &srq.source),
-            IBV_EVENT_QP_FATAL..=IBV_EVENT_SQ_DRAINED | IBV_EVENT_QP_LAST_WQE_REACHED => {
-                Object::<Qp>::at(event.element).map(|qp| &qp.source)
-            }
-            _ => return,
+    fn about<K: Kind>(event: &ibv_async_event) -> Result<&Object<K>> {
+        // SAFETY: the element is what we put there, and it cannot go until this is done.
+        unsafe { Object::at(event.element) }
+    }
+    let element = match event.event_type {
+        IBV_EVENT_CQ_ERR => {
+            about::<Cq>(event).map(|cq| (&cq.source, member!(cq, base.async_events_completed)))
         }
+        IBV_EVENT_SRQ_LIMIT_REACHED => {
+            about::<Srq>(event).map(|srq| (&srq.source, member!(srq, events_completed)))
+        }
+        IBV_EVENT_QP_FATAL..=IBV_EVENT_SQ_DRAINED | IBV_EVENT_QP_LAST_WQE_REACHED => {
+            about::<Qp>(event).map(|qp| (&qp.source, member!(qp, qp_base.events_completed)))
+        }
+        _ => return,
     };
-    if let Ok(source) = source {
-        source.acknowledge(1);
+    if let Ok((source, completed)) = element {
+        source.acknowledge(1, completed);
     }
 }
 
 pub struct Channel {
     events: Arc<EventQueue>,
-    pub hold: Hold,
+    hold: Hold,
+}
+
+/// A CQ's hold on its channel, which shows in `channel->refcnt`.
+pub struct Attachment {
+    refcnt: &'static AtomicI32,
+    _hold: Hold,
+}
+
+impl Attachment {
+    pub fn to(channel: &Object<Channel>) -> Self {
+        // SAFETY: programs only read the member, and the hold keeps the channel from going.
+        let refcnt = unsafe { AtomicI32::from_ptr(&raw mut (*channel.c()).refcnt) };
+        refcnt.fetch_add(1, Relaxed);
+        Self { refcnt, _hold: channel.hold.clone() }
+    }
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        self.refcnt.fetch_sub(1, Relaxed);
+    }
 }
 
 impl Kind for Channel {
@@ -331,5 +361,5 @@ pub extern "C-unwind" fn ibv_get_cq_event(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_ack_cq_events(cq: &Object<Cq>, events: u32) {
-    cq.source.acknowledge(events);
+    cq.source.acknowledge(events, member!(cq, base.comp_events_completed));
 }

@@ -20,7 +20,6 @@ mod domains;
 mod events;
 mod interruption;
 mod kernel;
-pub mod libfabric;
 mod names;
 mod object;
 mod process;
@@ -32,3 +31,5 @@ mod routine;
 mod shared_queues;
 mod turn;
 mod windows;
+
+pub use process::has_unpolled_completions;

@@ -4,6 +4,7 @@ use super::call::{clear_up, invalid};
 use super::events::Source;
 use super::interruption::is_interrupting;
 use super::process::{Session, generation};
+use abi::ibv_context;
 use device::{Error, Result, require};
 use libc::c_int;
 use os::lock::lock;
@@ -19,6 +20,8 @@ pub trait Kind: Sized + 'static {
     const NAME: &str;
     const RANK: Rank;
     const SURVIVES_FORK: bool = false;
+    /// Where the C struct has the number by which libibverbs would name it to the kernel.
+    const HANDLE_OFFSET: Option<usize> = None;
 
     /// Undoes the object, or refuses and leaves it whole.
     fn destroy(&self, adapter: &Adapter) -> Result;
@@ -137,6 +140,42 @@ impl<K: Kind> Object<K> {
         Ok(object)
     }
 
+    /// An object that the program names to a verb of `context`. As in the kernel, each context has
+    /// handles of its own (`lookup_get_idr_uobject`).
+    ///
+    /// # Safety
+    /// As for [`at`](Self::at).
+    pub unsafe fn of<'a, C>(context: *mut ibv_context, pointer: *mut C) -> Result<&'a Self> {
+        // SAFETY: the caller's promise.
+        let object = unsafe { Self::at(pointer) }?;
+        object.check_handle()?;
+        object.check_context(context).map(|()| object)
+    }
+
+    pub fn check_context(&self, context: *mut ibv_context) -> Result {
+        let is_own = self.session.context == context.addr();
+        require!(is_own, NOENT, "the {} belongs to another context", K::NAME);
+        Ok(())
+    }
+
+    pub fn check_handle(&self) -> Result {
+        // SAFETY: the offset is that of a `u32` in the struct.
+        let read = |offset| unsafe { self.c().byte_add(offset).cast::<u32>().read() };
+        match K::HANDLE_OFFSET.map(read).filter(|&handle| handle != self.handle) {
+            None => Ok(()),
+            Some(handle) => Err(Error::new(
+                Errno::NOENT,
+                format!("the {}'s handle has been overwritten with {handle:#x}", K::NAME),
+            )),
+        }
+    }
+
+    /// For a verb that would go to the kernel. Posting and polling never look at a handle.
+    pub fn checked_adapter(&self) -> Result<&'static Adapter> {
+        self.check_handle()?;
+        self.adapter()
+    }
+
     #[inline(always)]
     pub fn adapter(&self) -> Result<&'static Adapter> {
         if self.is_inherited() { Err(inherited(K::NAME)) } else { Ok(self.adapter) }
@@ -207,10 +246,14 @@ impl<K: Kind> Owned<K> {
 pub fn destroy<K: Kind>(verb: &'static str, object: Option<Owned<K>>) -> c_int {
     // SAFETY: it lives until it is released.
     let living = object.as_ref().map(|object| unsafe { object.0.as_ref() });
-    if let Some(object) = living.filter(|object| is_interrupting() && !object.is_inherited()) {
+    let intact = living.map_or(Ok(()), Object::check_handle);
+    if let Some(object) =
+        living.filter(|object| is_interrupting() && intact.is_ok() && !object.is_inherited())
+    {
         object.kind.close(object.adapter);
     }
-    clear_up(verb, || object.ok_or_else(|| invalid(format!("the {} is NULL", K::NAME)))?.release())
+    let is_null = || invalid(format!("the {} is NULL", K::NAME));
+    clear_up(verb, move || intact.and(object.ok_or_else(is_null))?.release())
 }
 
 /// Counts the users of an object that the adapter does not know. Each user keeps a clone.

@@ -33,6 +33,8 @@ pub struct Process {
 }
 
 pub struct Session {
+    /// Its context's address.
+    pub context: usize,
     pub adapter: &'static Adapter,
     pub link: LinkKind,
     pub events: Arc<EventQueue>,
@@ -43,6 +45,10 @@ pub struct Session {
 #[inline(always)]
 pub fn generation() -> u32 {
     GENERATION.load(Relaxed)
+}
+
+pub fn has_unpolled_completions() -> bool {
+    Process::current().open_adapter().is_some_and(Adapter::has_unpolled_completions)
 }
 
 impl Process {

@@ -11,7 +11,7 @@ use runtime::Adapter;
 use rustix::io::Errno;
 use std::mem::{MaybeUninit, offset_of};
 use transport::limits;
-use wire::{Gid, LinkKind, Mtu};
+use wire::{Gid, LinkKind, Mtu, quirks};
 
 const CAPABILITIES: u32 = IBV_DEVICE_CURR_QP_STATE_MOD
     | IBV_DEVICE_PORT_ACTIVE_EVENT
@@ -22,6 +22,10 @@ const CAPABILITIES: u32 = IBV_DEVICE_CURR_QP_STATE_MOD
     | IBV_DEVICE_MEM_WINDOW_TYPE_2B
     | IBV_DEVICE_MEM_MGT_EXTENSIONS
     | IBV_DEVICE_XRC;
+
+const LATER_CAPABILITIES: u64 = IB_UVERBS_DEVICE_FLUSH_GLOBAL
+    | IB_UVERBS_DEVICE_FLUSH_PERSISTENT
+    | IB_UVERBS_DEVICE_ATOMIC_WRITE;
 
 const ON_DEMAND_UD: u32 = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
 const ON_DEMAND_UC: u32 = ON_DEMAND_UD | IBV_ODP_SUPPORT_WRITE;
@@ -46,7 +50,7 @@ fn device_attributes(context: &Context) -> Result<ibv_device_attr_ex> {
         max_mr_size: u64::MAX,
         page_size_cap: !(rustix::param::page_size() as u64 - 1),
         vendor_id: model::VENDOR_ID,
-        vendor_part_id: model::PART_ID,
+        vendor_part_id: quirks::PART_ID,
         max_qp: limits::QPS,
         max_qp_wr: limits::QUEUE_DEPTH,
         device_cap_flags: CAPABILITIES,
@@ -82,7 +86,7 @@ fn device_attributes(context: &Context) -> Result<ibv_device_attr_ex> {
         xrc_odp_caps: ON_DEMAND_RC & !IBV_ODP_SUPPORT_RECV,
         completion_timestamp_mask: u64::MAX,
         hca_core_clock: CLOCK_KILOHERTZ,
-        device_cap_flags_ex: CAPABILITIES.into(),
+        device_cap_flags_ex: u64::from(CAPABILITIES) | LATER_CAPABILITIES,
         max_dm_size: limits::DEVICE_MEMORY_BYTES,
         phys_port_cnt_ex: ports.len() as u32,
         ..<_>::default()

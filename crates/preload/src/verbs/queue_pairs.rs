@@ -16,10 +16,10 @@ use device::{Error, QpHandle, Result, require};
 use libc::c_int;
 use runtime::Adapter;
 use rustix::io::Errno;
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, offset_of};
 use std::sync::Arc;
 use transport::{
-    Access, AttributeMask, Attributes, Capacities, QpConfig, QpKind, QpState, Receives,
+    Access, AttributeMask, Attributes, Bulkiest, Capacities, QpConfig, QpKind, QpState, Receives,
 };
 use wire::{LinkKind, Mtu, Psn, QKey, Qpn};
 
@@ -37,6 +37,7 @@ impl Kind for Qp {
     type C = ibv_qp_ex;
     const NAME: &str = "queue pair";
     const RANK: Rank = Rank::User;
+    const HANDLE_OFFSET: Option<usize> = Some(offset_of!(ibv_qp_ex, qp_base.handle));
 
     fn destroy(&self, adapter: &Adapter) -> Result {
         adapter.destroy_qp(self.handle, self.source.cookie())
@@ -140,7 +141,7 @@ pub unsafe extern "C" fn create_qp_ex(
             )?;
         }
         // SAFETY: the members that the mask and the type call for are live objects.
-        let (config, mut c, hold) = unsafe { configure(kind, wanted) }?;
+        let (config, mut c, hold) = unsafe { configure(context.c(), kind, wanted) }?;
 
         let session = context.session()?;
         let source = Source::new(&session, None);
@@ -158,42 +159,43 @@ pub unsafe extern "C" fn create_qp_ex(
 
 /// Finds what the queue pair depends on, as the adapter and as C name it.
 unsafe fn configure(
+    context: *mut ibv_context,
     kind: QpKind,
     wanted: &ibv_qp_init_attr_ex,
 ) -> Result<(QpConfig, ibv_qp, Option<Hold>)> {
     let mut c = ibv_qp::default();
-    let mut config = QpConfig {
-        kind,
-        pd: <_>::default(),
-        send_cq: transport::Cq(0),
-        recv_cq: transport::Cq(0),
-        receives: Receives::Own,
-        capacities: Capacities::default(),
-        signal_all: wanted.sq_sig_all != 0,
-    };
+    let names = |bit| wanted.comp_mask & bit != 0;
     // SAFETY: the caller's promise.
     unsafe {
         if kind == QpKind::XrcReceive {
-            require!(
-                wanted.comp_mask & IBV_QP_INIT_ATTR_XRCD != 0,
-                INVAL,
-                "comp_mask must name xrcd"
-            );
-            config.receives = Receives::Domain(Object::<XrcDomain>::at(wanted.xrcd)?.0);
-            return Ok((config, c, None));
+            require!(names(IBV_QP_INIT_ATTR_XRCD), INVAL, "comp_mask must name xrcd");
+            let domain = Object::<XrcDomain>::of(context, wanted.xrcd)?;
+            return Ok((QpConfig::xrc_receiver(domain.id), c, None));
         }
-        require!(wanted.comp_mask & IBV_QP_INIT_ATTR_PD != 0, INVAL, "comp_mask must name pd");
-        let place = Object::<Domain>::at(wanted.pd)?.place()?;
-        (c.pd, config.pd) = (place.c, place.pd);
-        (c.send_cq, config.send_cq) = (wanted.send_cq, Object::<Cq>::at(wanted.send_cq)?.queue.id);
-        config.capacities = capacities!(wanted.cap => Capacities);
+        require!(names(IBV_QP_INIT_ATTR_PD), INVAL, "comp_mask must name pd");
+        let place = Object::<Domain>::of(context, wanted.pd)?.place()?;
+        let send_cq = Object::<Cq>::of(context, wanted.send_cq)?.queue.id;
+        (c.pd, c.send_cq) = (place.c, wanted.send_cq);
+        let mut config = QpConfig {
+            kind,
+            pd: place.pd,
+            send_cq,
+            recv_cq: send_cq,
+            receives: Receives::Own,
+            capacities: capacities!(wanted.cap => Capacities),
+            bulkiest: match names(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) {
+                true => builder::bulkiest(wanted.send_ops_flags),
+                false => Bulkiest::default(),
+            },
+            signal_all: wanted.sq_sig_all != 0,
+        };
         if kind != QpKind::XrcSend {
             (c.recv_cq, config.recv_cq) =
-                (wanted.recv_cq, Object::<Cq>::at(wanted.recv_cq)?.queue.id);
+                (wanted.recv_cq, Object::<Cq>::of(context, wanted.recv_cq)?.queue.id);
             if !wanted.srq.is_null() {
                 c.srq = wanted.srq;
                 config.receives =
-                    Receives::Shared(Object::<Srq>::at(wanted.srq)?.queue.id, place.pd);
+                    Receives::Shared(Object::<Srq>::of(context, wanted.srq)?.queue.id, place.pd);
             }
         }
         Ok((config, c, place.hold))
@@ -218,10 +220,10 @@ pub unsafe extern "C" fn open_qp(context: &Context, wanted: &ibv_qp_open_attr) -
         require!(mask & needed == needed, INVAL, "comp_mask must name qp_num, xrcd and qp_type");
         require!(wanted.qp_type == IBV_QPT_XRC_RECV, INVAL, "only an XRC_RECV QP can be opened");
         // SAFETY: the struct names a live domain.
-        let domain = unsafe { Object::<XrcDomain>::at(wanted.xrcd) }?.0;
+        let domain = unsafe { Object::<XrcDomain>::of(context.c(), wanted.xrcd) }?.id;
         let (session, number) = (context.session()?, Qpn::new(wanted.qp_num));
         let source = Source::new(&session, None);
-        let (handle, state) = session.adapter.open_qp(domain, number, source.cookie())?;
+        let handle = session.adapter.open_qp(domain, number, source.cookie())?;
         let qp_context =
             if mask & IBV_QP_OPEN_ATTR_CONTEXT != 0 { wanted.qp_context } else { <_>::default() };
         let (kind, link, batch) = (QpKind::XrcReceive, session.link, Turn::default());
@@ -229,7 +231,7 @@ pub unsafe extern "C" fn open_qp(context: &Context, wanted: &ibv_qp_open_attr) -
         Ok(publish(
             &session,
             qp,
-            ibv_qp { context: context.c(), qp_context, state: state as u32, ..<_>::default() },
+            ibv_qp { context: context.c(), qp_context, state: IBV_QPS_UNKNOWN, ..<_>::default() },
         ))
     })
 }
@@ -251,11 +253,19 @@ pub extern "C" fn ibv_modify_qp(qp: &'static Object<Qp>, wanted: &ibv_qp_attr, m
     let is_stop = |wanted: &Attributes| matches!(wanted.state, QpState::Error | QpState::Reset);
     let stops = mask.contains(AttributeMask::STATE) && wanted.as_ref().is_ok_and(is_stop);
     let modify = move || {
-        let state = qp.adapter()?.modify_qp(qp.handle, &wanted?, mask)?;
-        member!(qp, qp_base.state).set(state as u32);
+        let wanted = wanted?;
+        qp.checked_adapter()?.modify_qp(qp.handle, &wanted, mask)?;
+        note_state(qp, mask, wanted.state);
         Ok(())
     };
     if stops { clear_up("ibv_modify_qp", modify) } else { or_errno("ibv_modify_qp", modify) }
+}
+
+/// `qp->state` is what the program has last set or asked for (`ibv_modify_qp`, `ibv_query_qp`).
+fn note_state(qp: &Object<Qp>, mask: AttributeMask, state: QpState) {
+    if mask.contains(AttributeMask::STATE) {
+        member!(qp, qp_base.state).set(state as u32);
+    }
 }
 
 /// Members that the mask leaves out may hold anything.
@@ -303,11 +313,11 @@ fn from_c(c: &ibv_qp_attr, mask: AttributeMask) -> Result<Attributes> {
 pub extern "C" fn ibv_query_qp(
     qp: &Object<Qp>,
     to: &mut MaybeUninit<ibv_qp_attr>,
-    _mask: u32,
+    mask: u32,
     made_with: &mut MaybeUninit<ibv_qp_init_attr>,
 ) -> c_int {
     or_errno("ibv_query_qp", || {
-        let (now, config) = qp.adapter()?.query_qp(qp.handle)?;
+        let (now, config) = qp.checked_adapter()?.query_qp(qp.handle)?;
         let cap = capacities!(config.capacities => ibv_qp_cap);
         to.write(ibv_qp_attr {
             qp_state: now.state as u32,
@@ -332,7 +342,7 @@ pub extern "C" fn ibv_query_qp(
             rnr_retry: now.rnr_retry,
             ..<_>::default()
         });
-        member!(qp, qp_base.state).set(now.state as u32);
+        note_state(qp, AttributeMask::from_bits_retain(mask), now.state);
         made_with.write(ibv_qp_init_attr {
             qp_context: member!(qp, qp_base.qp_context).get(),
             send_cq: member!(qp, qp_base.send_cq).get(),

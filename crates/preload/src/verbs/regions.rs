@@ -11,6 +11,7 @@ use libc::{c_int, c_void};
 use runtime::Adapter;
 use rustix::io::Errno;
 use std::cell::Cell;
+use std::mem::offset_of;
 use transport::{Access, Pd, Sge};
 use wire::Key;
 
@@ -27,6 +28,7 @@ impl Kind for Region {
     type C = ibv_mr;
     const NAME: &str = "memory region";
     const RANK: Rank = Rank::RegionOrSrq;
+    const HANDLE_OFFSET: Option<usize> = Some(offset_of!(ibv_mr, handle));
 
     fn destroy(&self, adapter: &Adapter) -> Result {
         adapter.deregister(self.key)
@@ -140,7 +142,7 @@ pub unsafe extern "C" fn ibv_reg_mr_ex(
             return register(domain, registration, None);
         }
         // SAFETY: the struct names a live handle.
-        let handle = unsafe { Object::<DmaHandle>::at(wanted.dmah) }?;
+        let handle = unsafe { Object::<DmaHandle>::of(domain.context().c(), wanted.dmah) }?;
         let on_demand = registration.access.contains(Access::ON_DEMAND);
         require!(!on_demand, OPNOTSUPP, "an on-demand region cannot have a DMA handle");
         registration.cpu = handle.cpu;
@@ -181,7 +183,8 @@ pub extern "C" fn reg_dm_mr(
     access: u32,
 ) -> *mut Object<Region> {
     or_null("ibv_reg_dm_mr", || {
-        memory.adapter()?;
+        memory.checked_adapter()?;
+        memory.check_context(domain.context().c())?;
         let registration = Registration {
             backing: Backing::Device,
             address: memory.locate(offset, length, Errno::INVAL)?,
@@ -230,8 +233,9 @@ pub extern "C" fn ibv_rereg_mr(
             (new.address, new.iova, new.length) = (start, start, length as u64);
         }
         let place = domain.filter(|_| changes_domain).map(|domain| domain.place()).transpose()?;
+        place.as_ref().map(|place| region.check_context(place.context)).transpose()?;
         new.pd = place.as_ref().map_or(new.pd, |place| place.pd);
-        region.adapter()?.reregister(region.key, &new, moves)?;
+        region.checked_adapter()?.reregister(region.key, &new, moves)?;
 
         region.registration.set(new);
         if moves {

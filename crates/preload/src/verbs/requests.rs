@@ -10,6 +10,7 @@ use abi::*;
 use device::{Error, Receiver, Result, Sender};
 use libc::c_int;
 use runtime::Member;
+use rustix::io::Errno;
 use transport::{Action, Datagram, QpKind, SendFlags, SendRequest, Sge, Target, limits};
 use wire::packet::{Extra, RemoteAddress};
 use wire::{Key, QKey, Qpn};
@@ -18,7 +19,7 @@ const _: () = assert!(size_of::<Sge>() == size_of::<ibv_sge>());
 
 #[inline(always)]
 pub fn send_flags(flags: u32) -> SendFlags {
-    SendFlags::from_bits_truncate(flags as u8)
+    SendFlags::from_bits_truncate(flags as u8) - SendFlags::COPIED
 }
 
 #[inline(always)]
@@ -34,13 +35,13 @@ pub fn immediate(big_endian: u32) -> Extra {
 /// # Safety
 /// The list must have that many elements, if that is a number that a queue could take.
 #[inline(always)]
-pub unsafe fn sges<'a>(list: *const ibv_sge, count: usize) -> Result<&'a [Sge]> {
+pub unsafe fn sges<'a>(list: *const ibv_sge, count: usize, errno: Errno) -> Result<&'a [Sge]> {
     #[cold]
-    fn too_many(count: usize) -> Error {
-        invalid(format!("num_sge is {}, and the device takes 0 to {}", count as i32, limits::SGES))
+    fn too_many(count: i32, errno: Errno) -> Error {
+        Error::new(errno, format!("num_sge is {count}, and the device takes 0 to {}", limits::SGES))
     }
     if count > limits::SGES as usize {
-        return Err(too_many(count));
+        return Err(too_many(count as i32, errno));
     }
     // SAFETY: the caller's promise; the two structs are laid out alike.
     Ok(unsafe { array(list.cast(), count) })
@@ -97,7 +98,7 @@ unsafe fn post(
             _ => Target::Peer,
         };
         let request = SendRequest { id: c.wr_id, flags: send_flags(c.send_flags), action, target };
-        sender.post(request, sges(c.sg_list, c.num_sge as usize)?)
+        sender.post(request, sges(c.sg_list, c.num_sge as usize, Errno::NOMEM)?)
     }
 }
 
@@ -165,7 +166,7 @@ unsafe fn post_receives(mut receiver: Receiver<'_, Member>, next: &mut *mut ibv_
     // SAFETY: the list and all that it names are valid during the call.
     unsafe {
         while let Some(c) = next.as_ref() {
-            receiver.post(c.wr_id, sges(c.sg_list, c.num_sge as usize)?)?;
+            receiver.post(c.wr_id, sges(c.sg_list, c.num_sge as usize, Errno::INVAL)?)?;
             *next = c.next;
         }
     }

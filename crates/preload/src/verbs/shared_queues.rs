@@ -11,7 +11,7 @@ use device::{Result, SrqAttributes, SrqHandle, require};
 use libc::c_int;
 use runtime::Adapter;
 use rustix::io::Errno;
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, offset_of};
 use std::sync::Arc;
 use transport::Xrcd;
 
@@ -25,6 +25,7 @@ impl Kind for Srq {
     type C = ibv_srq;
     const NAME: &str = "shared receive queue";
     const RANK: Rank = Rank::RegionOrSrq;
+    const HANDLE_OFFSET: Option<usize> = Some(offset_of!(ibv_srq, handle));
 
     fn destroy(&self, adapter: &Adapter) -> Result {
         adapter.destroy_srq(&self.queue)
@@ -62,7 +63,7 @@ pub extern "C" fn ibv_create_srq(
 }
 
 pub unsafe extern "C" fn create_srq_ex(
-    _: &Context,
+    context: &Context,
     wanted: &mut ibv_srq_init_attr_ex,
 ) -> *mut Object<Srq> {
     or_null("ibv_create_srq_ex", || {
@@ -79,9 +80,12 @@ pub unsafe extern "C" fn create_srq_ex(
         // SAFETY: the members that the mask names are live objects.
         let (domain, xrc) = unsafe {
             let xrc = || -> Result<_> {
-                Ok((Object::<XrcDomain>::at(wanted.xrcd)?.0, Object::<Cq>::at(wanted.cq)?.queue.id))
+                Ok((
+                    Object::<XrcDomain>::of(context.c(), wanted.xrcd)?.id,
+                    Object::<Cq>::of(context.c(), wanted.cq)?.queue.id,
+                ))
             };
-            (Object::<Domain>::at(wanted.pd)?, is_xrc.then(xrc).transpose()?)
+            (Object::<Domain>::of(context.c(), wanted.pd)?, is_xrc.then(xrc).transpose()?)
         };
         create(domain, &mut wanted.attr, wanted.srq_context, xrc)
     })
@@ -92,7 +96,7 @@ pub extern "C" fn ibv_modify_srq(srq: &Object<Srq>, wanted: &ibv_srq_attr, mask:
     or_errno("ibv_modify_srq", || {
         known_bits("the mask", mask, IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT, Errno::INVAL)?;
         let named = |bit, value| (mask & bit != 0).then_some(value);
-        srq.adapter()?.modify_srq(
+        srq.checked_adapter()?.modify_srq(
             &srq.queue,
             named(IBV_SRQ_MAX_WR, wanted.max_wr),
             named(IBV_SRQ_LIMIT, wanted.srq_limit),
@@ -103,7 +107,8 @@ pub extern "C" fn ibv_modify_srq(srq: &Object<Srq>, wanted: &ibv_srq_attr, mask:
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_query_srq(srq: &Object<Srq>, to: &mut MaybeUninit<ibv_srq_attr>) -> c_int {
     or_errno("ibv_query_srq", || {
-        let SrqAttributes { max_wr, max_sge, limit } = srq.adapter()?.query_srq(&srq.queue)?;
+        let SrqAttributes { max_wr, max_sge, limit } =
+            srq.checked_adapter()?.query_srq(&srq.queue)?;
         to.write(ibv_srq_attr { max_wr, max_sge, srq_limit: limit });
         Ok(())
     })

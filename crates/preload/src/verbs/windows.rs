@@ -10,6 +10,7 @@ use abi::*;
 use device::{Result, WindowKind, require};
 use libc::c_int;
 use runtime::Adapter;
+use std::mem::offset_of;
 use transport::{Access, Action, Bind, SendRequest};
 use wire::Key;
 
@@ -23,6 +24,7 @@ impl Kind for Window {
     type C = ibv_mw;
     const NAME: &str = "memory window";
     const RANK: Rank = Rank::User;
+    const HANDLE_OFFSET: Option<usize> = Some(offset_of!(ibv_mw, handle));
 
     fn destroy(&self, adapter: &Adapter) -> Result {
         adapter.deallocate_window(self.first_key)

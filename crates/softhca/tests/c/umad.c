@@ -77,8 +77,11 @@ static void refusals(void)
 {
     int file = open_umad();
     struct message message = request(1, 1, GET, 2), reply;
-    FAILS(write(file, &message, HEADER + MAD), EINVAL);
+    FAILS(write(file, &message, HEADER + MAD), EIO);
     uint32_t agent = register_agent(file, 1, 1, 0);
+    message.header.id = 32;
+    FAILS(write(file, &message, HEADER + MAD), EINVAL);
+    message.header.id = agent;
     FAILS(write(file, &message, HEADER + 35), EINVAL);
     FAILS(write(file, &message, HEADER + MAD + 1), EINVAL);
     for (int i = 0; i < 3; i++) {
@@ -93,7 +96,7 @@ static void refusals(void)
 
     assert(ioctl(file, IB_USER_MAD_UNREGISTER_AGENT, &agent) == 0);
     FAILS(ioctl(file, IB_USER_MAD_UNREGISTER_AGENT, &agent), EINVAL);
-    FAILS(write(file, &message, HEADER + MAD), EINVAL);
+    FAILS(write(file, &message, HEADER + MAD), EIO);
     struct ib_user_mad_reg_req2 unknown = {.flags = 6};
     FAILS(ioctl(file, IB_USER_MAD_REGISTER_AGENT2, &unknown), EINVAL);
     assert(unknown.flags == IB_USER_MAD_USER_RMPP);

@@ -440,7 +440,7 @@ static void post_send(struct queue_pair *q)
         request.wr.atomic.compare_add = 1;
     }
     bool accepted = active || q->state == IBV_QPS_ERR;
-    AGREE(ibv_post_send(q->qp, &request, &bad), accepted ? 0 : EINVAL);
+    AGREE(ibv_post_send(q->qp, &request, &bad), accepted ? 0 : ENOMEM);
     if (accepted)
         expect(q, false, status, 0);
     if (accepted && status != IBV_WC_SUCCESS)

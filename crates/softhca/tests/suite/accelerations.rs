@@ -50,7 +50,7 @@ fn host() -> Host {
 
 #[track_caller]
 fn check(host: &Host, setting: Setting, cases: &str) {
-    let side = Side::at(host, "127.0.0.1");
+    let side = Side::local(host);
     finish(start(&format!("{} behaviour", setting.prefix()), side, side, cases));
 }
 
@@ -160,7 +160,7 @@ fn a_shortcut_that_is_declined_is_counted() {
 #[test]
 fn a_bad_setting_is_refused_with_its_cause() {
     let host = Host::new();
-    let side = Side::at(&host, "127.0.0.1");
+    let side = Side::local(&host);
     for setting in ["loans", "loans=yes", "lones=on", "all=off,views"] {
         let program = format!("env {VARIABLE}={setting} behaviour");
         for side in start(&program, side, side, "staged.the_device_does_not_open") {

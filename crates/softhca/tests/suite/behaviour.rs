@@ -10,13 +10,17 @@ pub struct Side<'a> {
     pub host: &'a Host,
     /// For `softhca run`, such as `--node NAME`.
     pub options: &'a str,
-    /// The IP address of the GID to use, or `lid`.
+    /// The IP address of the GID to use, `local` for any of the host's, or `lid`.
     pub address: &'a str,
 }
 
 impl<'a> Side<'a> {
     pub fn at(host: &'a Host, address: &'a str) -> Self {
         Self { host, options: "", address }
+    }
+
+    pub fn local(host: &'a Host) -> Self {
+        Self::at(host, "local")
     }
 }
 
@@ -82,7 +86,7 @@ macro_rules! groups_about_traffic {
     };
 }
 groups_about_traffic! {
-    atomics datagrams dma_handles errors extended memory messages pages queues regions states windows xrc
+    atomics datagrams dma_handles errors extended linux memory messages mlx5 pages queues regions states windows xrc
 }
 
 macro_rules! these_groups {
@@ -98,7 +102,7 @@ pub(crate) use these_groups;
 #[track_caller]
 pub fn on_one_host(cases: &str) {
     let host = Host::new();
-    let side = Side::at(&host, "127.0.0.1");
+    let side = Side::local(&host);
     check(side, side, cases);
 }
 
@@ -118,6 +122,15 @@ mod process_vm_refused {
 
     every_group!(run);
     these_groups!(run; device limits);
+}
+
+#[test]
+fn the_fence_read_of_ucx_is_served_and_counted() {
+    let host = Host::new();
+    host.command("softhca up").succeeds();
+    let side = Side::local(&host);
+    check(side, side, "staged.ucx_fences");
+    assert_eq!(host.counter("quirk_fence_reads"), 1);
 }
 
 #[test]

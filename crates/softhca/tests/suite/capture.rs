@@ -102,9 +102,9 @@ fn the_file_is_private_and_survives_a_crash() {
     let host = Host::isolated().with_options("--capture all.pcapng");
     host.command("sh -c 'echo old >all.pcapng'").succeeds();
     fs::set_permissions(host.path("all.pcapng"), Permissions::from_mode(0o666)).unwrap();
-    let server = transfer(&host, "-s 5000", "127.0.0.1", "").start();
+    let server = transfer(&host, "-s 5000", "192.0.2.1", "").start();
     server.wait_for_listener(PORT);
-    let client = transfer(&host, "-s 5000 -p", "127.0.0.1", "127.0.0.1").start();
+    let client = transfer(&host, "-s 5000 -p", "192.0.2.1", "192.0.2.1").start();
     client.wait_for_output("under way");
     let message = host.run_with("--fabric second-$$", "true").fails().stderr;
     assert!(message.contains("another fabric is writing it"), "{message}");

@@ -30,7 +30,7 @@ fn a_frozen_peer_blocks_no_verb() {
     require_root("to make a control group");
     let (host, group) = (Host::new(), ControlGroup::new());
     symlink(group.path(), host.path("cgroup")).unwrap();
-    let side = Side::at(&host, "127.0.0.1");
+    let side = Side::local(&host);
     let [writer, target] = start("behaviour", side, side, "staged.a_frozen_writer");
     step_in(&host, &writer, |pid| group.add(pid));
     // A target that fails leaves the writer frozen.
@@ -47,7 +47,7 @@ fn our_threads_do_not_take_after_a_pinned_batch_thread() {
 fn our_threads_do_not_take_after_a_pinned_real_time_thread() {
     require_root("to give a process real-time priority");
     let host = Host::new();
-    let side = Side::at(&host, "127.0.0.1");
+    let side = Side::local(&host);
     let sides = start("behaviour", side, side, "scheduling.a_real_time_opener");
     step_in(&host, &sides[1], |pid| {
         prepare(Command::new("chrt").args(["--fifo", "--pid", "10", pid]));

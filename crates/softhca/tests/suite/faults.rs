@@ -5,7 +5,7 @@ use crate::network::{PORT, hosts, transfer};
 use rustix::process::Signal;
 use std::fs;
 
-const LOOPBACK: &str = "127.0.0.1";
+const OWN: &str = "192.0.2.1";
 
 /// Which of 200 numbered datagrams arrive, in order, and how many milliseconds that takes.
 fn arrivals(host: &Host, options: &str, awaited: u32) -> (Vec<u32>, u32) {
@@ -87,7 +87,7 @@ fn reliable_connections_ride_out_bad_weather_on_both_paths() {
 /// process id and QP number.
 fn struck(fault: impl Fn(i32, &str) -> String) -> Output {
     let host = Host::isolated();
-    let (_server, client) = paused((&host, LOOPBACK), (&host, LOOPBACK), "-n 1000000 -s 100");
+    let (_server, client) = paused((&host, OWN), (&host, OWN), "-n 1000000 -s 100");
     let qpn = client.stdout().split(' ').nth(1).unwrap().to_owned();
     host.command(&format!("softhca fault {}", fault(client.pid().as_raw_pid(), &qpn))).succeeds();
     let output = resume(client);

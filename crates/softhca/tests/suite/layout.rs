@@ -6,8 +6,12 @@ use abi::layout::Struct;
 use std::fmt::Write;
 use std::process::Command;
 
+/// What Debian 12's kernel headers do not have yet.
+const SINCE_LINUX_6_1: [&str; 2] = ["IB_UVERBS_DEVICE_FLUSH_", "IB_UVERBS_DEVICE_ATOMIC_WRITE"];
+
 /// What Debian 12's rdma-core 44 does not have yet. A struct with such a member is shorter there.
-const SINCE_44: [&str; 19] = [
+const SINCE_44: [&str; 20] = [
+    "IBV_PARENT_DOMAIN_INIT_ATTR_ALLOW_",
     "IBV_FLUSH_",
     "ibv_dmah",
     "ibv_dmah_init_attr",
@@ -54,7 +58,8 @@ fn assertions(
 }
 
 fn compare(flags: &str, missing: &[&str]) {
-    let lacks = |name: &str| missing.iter().any(|start| name.starts_with(start));
+    let lacks =
+        |name: &str| missing.iter().chain(&SINCE_LINUX_6_1).any(|start| name.starts_with(start));
     let structs = (abi::STRUCTS.into_iter().flatten())
         .filter(|layout| !lacks(layout.c_type.trim_start_matches("struct ")))
         .flat_map(|layout| assertions(layout, lacks));

@@ -1,7 +1,7 @@
 //! What the dynamic loader sees of the library.
 
 use crate::behaviour::newest_verbs;
-use crate::harness::{Host, conda, prepare};
+use crate::harness::{Host, conda, old_conda, prepare};
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::Command;
@@ -19,10 +19,18 @@ fn system_library(name: &str) -> String {
     prepare(Command::new("cc").arg(format!("-print-file-name={name}"))).trim().into()
 }
 
-/// The default versions in Debian's library and in conda-forge's.
+/// What Debian's library exports, and conda-forge's two.
+fn all_stock_exports() -> BTreeSet<String> {
+    let [newest, old] = [conda(), old_conda()].map(|prefix| prefix.join("lib/libibverbs.so"));
+    [system_library("libibverbs.so").into(), newest, old]
+        .iter()
+        .flat_map(|path| exports(path))
+        .collect()
+}
+
+/// The default versions among them.
 fn stock_exports() -> BTreeSet<String> {
-    let libraries = [system_library("libibverbs.so").into(), conda().join("lib/libibverbs.so")];
-    libraries.iter().flat_map(|path| exports(path)).filter(|name| name.contains("@@")).collect()
+    all_stock_exports().into_iter().filter(|name| name.contains("@@")).collect()
 }
 
 #[test]
@@ -40,6 +48,30 @@ fn every_stock_symbol_is_found_by_name_and_version() {
     for name in ["libibverbs.so", "libibverbs.so.1"] {
         host.run(&format!("look_up {name} {symbols}")).succeeds();
     }
+}
+
+#[test]
+fn the_only_other_versions_are_those_of_the_first_abi() {
+    let mut others = all_stock_exports();
+    others.retain(|name| !name.contains("@@") && name != "ibv_register_driver@IBVERBS_1.1");
+    assert!(
+        others.len() == 33 && others.iter().all(|name| name.ends_with("@IBVERBS_1.0")),
+        "{others:?}"
+    );
+}
+
+#[test]
+fn old_providers_load_and_old_programs_run() {
+    let (host, prefix) = (Host::new(), old_conda());
+    let libraries =
+        ["mlx4", "mlx5", "efa"].map(|name| format!("{}/lib/lib{name}.so.1", prefix.display()));
+    let line = format!(
+        "sh -c 'LD_BIND_NOW=1 LD_PRELOAD=\"$LD_PRELOAD {}\" {}/bin/ibv_devinfo'",
+        libraries.join(" "),
+        prefix.display()
+    );
+    let output = host.run(&line).succeeds();
+    assert!(output.stdout.contains("PORT_ACTIVE") && output.stderr.is_empty());
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use crate::behaviour::{Side, check, every_group};
 use crate::harness::{Host, Output, Program, checkout, pair, python, wait_until};
-use crate::stacks::OVER_UCX;
+use crate::stacks::{OVER_OFI, OVER_UCX};
 use rustix::process::Signal;
 use std::collections::BTreeSet;
 use std::fs;
@@ -16,7 +16,10 @@ pub const PORT: u16 = 18515;
 
 /// Two hosts whose fabrics are up on `eth0`.
 pub fn hosts(mtu: u32) -> (Host, Host) {
-    let (near, far) = Host::linked(mtu);
+    up(Host::linked(mtu))
+}
+
+fn up((near, far): (Host, Host)) -> (Host, Host) {
     for host in [&near, &far] {
         host.command("softhca up --netdev eth0").succeeds();
     }
@@ -153,9 +156,29 @@ fn ucx() {
     }
 }
 
+/// Private addresses, as in most clusters. Programs rank them below loopback.
+const PRIVATE: [&str; 2] = ["10.0.0.1", "10.0.0.2"];
+
+fn private_hosts() -> (Host, Host) {
+    let (near, far) = Host::linked_in("10.0.0", 4200);
+    for host in [&near, &far] {
+        host.administer("ip -6 address flush dev eth0");
+    }
+    up((near, far))
+}
+
 #[test]
-fn mpirun_on_two_hosts() {
-    let (near, far) = hosts(4200);
+fn mpirun_on_two_hosts_over_ucx() {
+    mpirun_on_two_hosts(OVER_UCX);
+}
+
+#[test]
+fn mpirun_on_two_hosts_over_ofi() {
+    mpirun_on_two_hosts(OVER_OFI);
+}
+
+fn mpirun_on_two_hosts(transport: &str) {
+    let (near, far) = private_hosts();
     // In place of ssh, the far host runs the one command that comes through a pipe.
     far.command("mkfifo commands").succeeds();
     let agent = format!("shift; echo \"$*\" >{}", far.path("commands").display());
@@ -166,14 +189,58 @@ fn mpirun_on_two_hosts() {
         "mpirun --mca plm_rsh_agent 'sh agent' --leave-session-attached \
          --mca orte_launch_agent 'softhca run --netdev eth0 -- orted' --host {}:2,{}:2 -np 4 \
          --bind-to none --mca mpi_yield_when_idle 1 --mca btl self {} {}",
-        IPV4[0],
-        IPV4[1],
-        OVER_UCX,
+        PRIVATE[0],
+        PRIVATE[1],
+        transport,
         program.display()
     );
     let output = near.run(&line).succeeds();
     let bytes: u64 = output.stdout.trim().strip_prefix("checked ").unwrap().parse().unwrap();
     assert!(near.bytes_sent() >= bytes / 2 && far.bytes_sent() >= bytes / 2);
+}
+
+#[test]
+fn mooncakes_transfer_engine_on_two_hosts() {
+    let (near, far) = private_hosts();
+    let engine = |host: &Host, arguments: &str| {
+        host.install(checkout("crates/softhca/tests/python/mooncake_transfer.py"));
+        host.run(&format!("{} bin/mooncake_transfer.py {arguments}", python().display()))
+    };
+    let target = engine(&near, PRIVATE[0]).start();
+    target.wait_until("it has named its buffer", || target.stdout().ends_with('\n'));
+    let output = engine(&far, &format!("{} {}", PRIVATE[1], target.stdout().trim())).succeeds();
+    let bytes: u64 = output.stdout.trim().strip_prefix("compared ").unwrap().parse().unwrap();
+    assert!(target.succeeds().stdout.ends_with(&format!("compared {bytes}\n")));
+    assert!(near.bytes_sent() >= bytes && far.bytes_sent() >= bytes);
+}
+
+#[test]
+fn connections_cross_a_router_with_the_hop_limit_of_their_route() {
+    let ([near, far], _router) = Host::routed();
+    near.administer("ip route replace default via 10.1.0.254 hoplimit 9");
+    let (near, far) = up((near, far));
+    for index in [1, 2] {
+        let line = format!("ibv_rc_pingpong -c -n 20 -g {index}");
+        pair(near.run(&line), PORT, far.run(&format!("{line} 10.1.0.1")));
+    }
+    for address in ["10.1.0.1", "2001:db8:1::1"] {
+        let rping = format!("rping -a {address} -C 5 -V");
+        near.rdma_pair(near.run(&format!("{rping} -s")), far.run(&format!("{rping} -c")));
+    }
+    far.administer(
+        "nft 'add table ip seen
+              add chain ip seen input { type filter hook input priority 0; }
+              add rule ip seen input udp dport 4791 ip ttl != 8 drop'",
+    );
+    let line = "ibv_rc_pingpong -c -n 20 -g 1";
+    pair(near.run(line), PORT, far.run(&format!("{line} 10.1.0.1")));
+}
+
+#[test]
+fn a_listener_on_loopback_serves_other_hosts_as_on_linux() {
+    let (near, far) = hosts(1500);
+    let client = far.run(&format!("rping -c -a {} -C 3 -V", IPV4[0]));
+    near.rdma_pair(near.run("rping -s -a 127.0.0.1 -C 3 -V"), client);
 }
 
 #[test]
@@ -280,7 +347,7 @@ fn each_queue_pair_has_the_source_port_that_linux_would_give_it() {
             );
         }
     }
-    assert!(packets.iter().all(|packet| packet[2..] == ["0x68", "17"]));
+    assert!(packets.iter().all(|packet| packet[2..] == ["0x68", "64"]));
 }
 
 #[test]
@@ -295,7 +362,7 @@ fn a_flow_label_chooses_the_source_port_unless_that_is_taken() {
         captured(&near, &far, fields, || verified(&near, &far, IPV6, "-n 1 -s 9001 -f 0x12345"));
     let headers: BTreeSet<_> = packets.iter().map(|packet| packet.join(" ")).collect();
     let expected =
-        ["2001:db8::1 58177 0x012345 0x00000068 17", "2001:db8::2 58178 0x012345 0x00000068 17"];
+        ["2001:db8::1 58177 0x012345 0x00000068 64", "2001:db8::2 58178 0x012345 0x00000068 64"];
     assert_eq!(Vec::from_iter(headers), expected);
 }
 
@@ -382,8 +449,10 @@ fn the_port_follows_its_interface() {
 #[test]
 fn peers_on_one_host_stay_off_the_network() {
     let (near, far) = hosts(1500);
-    for address in [IPV4[0], "127.0.0.1"] {
-        verified(&near, &near, [address; 2], "");
+    verified(&near, &near, [IPV4[0]; 2], "");
+    for address in ["127.0.0.1", "::1"] {
+        let rping = |role| near.run(&format!("rping {role} -a {address} -C 3 -V"));
+        near.rdma_pair(rping("-s"), rping("-c"));
     }
     assert_eq!(near.administer("grep ^Udp: /proc/net/snmp | cut -d' ' -f5"), "OutDatagrams\n0\n");
     drop(far);

@@ -13,7 +13,7 @@ pub const SOURCES: &str = "behaviour/*.c behaviour/cases/pages.c";
 
 #[track_caller]
 fn check(host: &Host, program: &str, cases: &str) {
-    let side = Side::at(host, "127.0.0.1");
+    let side = Side::local(host);
     finish(start(program, side, side, cases));
 }
 

@@ -6,11 +6,14 @@ use std::fs;
 
 const BUILD: &str = "rdma_cm/cm.c -lrdmacm -libverbs";
 
+fn start(host: &Host, options: &str, name: &str) -> Running {
+    host.compile("cm_cases", &format!("cc rdma_cm/cases.c {BUILD}"));
+    host.run_with(options, &format!("cm_cases {name}")).start()
+}
+
 #[track_caller]
 fn case(options: &str, name: &str) -> Output {
-    let host = Host::isolated();
-    host.compile("cm_cases", &format!("cc rdma_cm/cases.c {BUILD}"));
-    host.run_with(options, &format!("cm_cases {name}")).succeeds()
+    start(&Host::isolated(), options, name).succeeds()
 }
 
 /// Each case runs on RoCE and on InfiniBand. It prints the given cause, or with none, nothing.
@@ -33,7 +36,11 @@ cases! {
     no_listener: "127.0.0.1:7471 is rejected with reason 8: nothing listens there",
     foreign_address: "cannot resolve 192.0.2.200:7471",
     wildcard: "",
-    options: "127.0.0.1:7471 is in use",
+    options: "192.0.2.1:7471 is in use",
+    loopback: "192.0.2.1:7471 overlaps 127.0.0.1:7471",
+    flush_rights: "",
+    completions_come_before_a_disconnection: "",
+    a_readable_channel_has_its_event: "",
     polled_channel: "",
     blocking_channel: "",
     channel_closed_under_a_waiter: "",
@@ -43,6 +50,41 @@ cases! {
     infiniband_addresses: "",
     datagram_lookup: "",
     multicast: "",
+}
+
+#[test]
+fn a_request_that_waits_for_its_listener_is_counted() {
+    let host = Host::new();
+    host.command("softhca up").succeeds();
+    start(&host, "", "late_listener").succeeds();
+    assert_eq!(host.counter("quirk_listener_waits"), 1);
+}
+
+#[test]
+fn a_host_that_does_not_exist_is_an_address_error_after_the_timeout() {
+    assert!(case("--netdev eth0", "absent_host").stderr.contains("cannot resolve 192.0.2.99"));
+}
+
+#[track_caller]
+fn disturbed(name: &str, disturb: impl FnOnce(&Host)) {
+    let host = Host::isolated();
+    let program = start(&host, "--netdev eth0", name);
+    program.wait_for_output("ready");
+    disturb(&host);
+    program.succeeds();
+}
+
+#[test]
+fn a_new_hardware_address_is_an_address_change() {
+    disturbed("address_change", |host| _ = host.administer("ip link set eth0 address 2:0:0:0:0:7"));
+}
+
+#[test]
+fn the_device_is_removed_with_its_interface_its_fabric_or_a_fatal_fault() {
+    disturbed("device_removal", |host| _ = host.administer("ip link delete eth0"));
+    for line in ["softhca down", "softhca fault fatal"] {
+        disturbed("device_removal", |host| _ = host.command(line).succeeds());
+    }
 }
 
 /// Runs a server and its client, neither of which may draw a complaint from softhca.

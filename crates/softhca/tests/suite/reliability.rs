@@ -15,7 +15,7 @@ pub fn rounds(by_default: u32) -> String {
 }
 
 fn local(host: &Host) -> Side<'_> {
-    Side::at(host, "127.0.0.1")
+    Side::local(host)
 }
 
 /// Runs the cases, and sees that the fabric then goes without a trace.
@@ -79,7 +79,7 @@ fn a_program_that_ran_exec_gets_nobodys_data() {
 
 /// Both sides of the cases, as one command for the shell.
 pub fn both_sides(cases: &str) -> String {
-    let side = |name| format!("softhca run -- behaviour {name} rendezvous 127.0.0.1 {cases}");
+    let side = |name| format!("softhca run -- behaviour {name} rendezvous local {cases}");
     format!("{} | {{ read listening; {} && cat; }}", side("b"), side("a"))
 }
 

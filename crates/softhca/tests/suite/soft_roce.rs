@@ -88,12 +88,17 @@ fn softhca_and_linux_serve_each_other() {
         let role = if server.is_some() { "-c" } else { "-s" };
         format!("rping {role} -a {} -C 10 -S 3000 -V", server.unwrap_or(own))
     });
-    // What the cases about pinned pages expect is what Linux does.
-    bench.host.compile("pages", &format!("cc -O1 {} -libverbs", crate::pinning::SOURCES));
-    for memory in ["", "--shared-memory"] {
-        let side = |name| format!("pages {memory} {name} /tmp/meeting {} pages.", LINUXS[0]);
+    // What these cases expect is what Linux does.
+    let sources = format!("{} behaviour/cases/linux.c", crate::pinning::SOURCES);
+    bench.host.compile("on_linux", &format!("cc -O1 {sources} -libverbs"));
+    for (memory, group) in [("", "linux."), ("", "pages."), ("--shared-memory", "pages.")] {
+        let side = |name| format!("on_linux {memory} {name} /tmp/meeting {} {group}", LINUXS[0]);
         let (b, a) = (side("b"), side("a"));
         bench.linux(&format!("rm -f /tmp/meeting; {b} & until test -S /tmp/meeting; do sleep 0.1; done; {a} && wait \\$!")).succeeds();
     }
+    let server = bench.linux("rping -s -a 127.0.0.1 -C 3 -V").start();
+    bench.linux("until rdma resource show cm_id | grep LISTEN; do sleep 0.1; done").succeeds();
+    bench.host.run(&format!("rping -c -a {} -C 3 -V", LINUXS[0])).succeeds();
+    server.succeeds();
     assert_eq!(bench.host.counter("drop_bad_icrc") + bench.host.counter("drop_malformed"), 0);
 }

@@ -117,7 +117,8 @@ fn fio() {
 }
 
 pub const OVER_UCX: &str = "--mca pml ucx -x UCX_TLS=rc_verbs,ud_verbs,self";
-const OVER_OFI: &str = "--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include 'verbs;ofi_rxm'";
+pub const OVER_OFI: &str =
+    "--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include 'verbs;ofi_rxm'";
 
 #[track_caller]
 fn mpirun(host: &Host, transport: &str, ranks: u32, program: &str) -> Output {

@@ -8,8 +8,8 @@ use std::fs;
 
 #[test]
 fn status_shows_objects_and_keeps_names_as_text() {
-    let host = Host::new();
-    let side = Side::at(&host, "127.0.0.1");
+    let host = Host::isolated();
+    let side = Side::local(&host);
     let sides = start("behaviour", side, side, "causes.starving");
     let mut processes = Vec::new();
     sides[0].wait_until("a send waited for a receive", || {
@@ -21,9 +21,9 @@ fn status_shows_objects_and_keeps_names_as_text() {
     assert_eq!(processes[0]["program"]["command"], "\x1b[2J\"\n");
     let qp = &sender["qps"][0];
     assert_eq!((&qp["service"], &qp["state"]), (&json!("RC"), &json!("RTS")));
-    assert_eq!(qp["send_queue"], json!({"used": 1, "capacity": 64}));
+    assert_eq!(qp["send_queue"], json!({"used": 1, "capacity": 85}));
     let peer = &receiver["qps"][0]["number"];
-    assert_eq!(qp["peer"], json!({"qp": peer, "address": "::ffff:127.0.0.1", "path": "direct"}));
+    assert_eq!(qp["peer"], json!({"qp": peer, "address": "::ffff:192.0.2.1", "path": "direct"}));
     assert_eq!(sender["regions"][0]["length"], 256 << 10);
     assert_eq!(sender["dma_handles"][0]["processing_hint"], 2);
 
@@ -36,9 +36,9 @@ fn status_shows_objects_and_keeps_names_as_text() {
 
 #[test]
 fn status_survives_a_stopped_process_and_a_missing_fabric() {
-    let host = Host::new();
+    let host = Host::isolated();
     assert!(host.command("softhca status").fails().stderr.contains("is not running"));
-    let server = host.run("rping -s -a 127.0.0.1 -p 7000").start();
+    let server = host.run("rping -s -a 192.0.2.1 -p 7000").start();
     wait_until("the server has opened the device and listens", || {
         let status = host.status();
         status["processes"][0]["objects"].is_object() && status["listeners"][0].is_object()
@@ -50,7 +50,7 @@ fn status_survives_a_stopped_process_and_a_missing_fabric() {
         status["processes"][0]["objects"].is_null()
     });
     assert_eq!(status["processes"][0]["program"]["pid"], server.pid().as_raw_pid());
-    assert_eq!(status["listeners"][0]["address"], "127.0.0.1:7000");
+    assert_eq!(status["listeners"][0]["address"], "192.0.2.1:7000");
 }
 
 #[test]

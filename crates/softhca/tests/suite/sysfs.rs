@@ -52,14 +52,14 @@ fn the_gid_table_follows_the_hosts_addresses() {
     let gid = |index: u8| host.run(&format!("cat {PORT}/gids/{index}")).succeeds().stdout;
     assert!(gid(0).starts_with("fe80:0000:0000:0000:"));
     assert!(gid(1).ends_with(":ffff:c000:0201\n"));
-    assert!(gid(2).ends_with(":ffff:7f00:0001\n"));
+    assert!(gid(2).starts_with("2001:0db8:"));
 
     host.administer("ip address del 192.0.2.1/24 dev eth0");
     wait_until("the GID has gone", || gid(1) == format!("{}0000\n", "0000:".repeat(7)));
     host.run(&format!("cat {PORT}/gid_attrs/types/1")).fails();
     host.administer("ip address add 198.51.100.7/24 dev eth0");
     wait_until("the GID has come", || gid(1).ends_with(":ffff:c633:6407\n"));
-    assert!(gid(2).ends_with(":ffff:7f00:0001\n"));
+    assert!(gid(2).starts_with("2001:0db8:"));
     let attributes = host.run(&format!("cat {PORT}/gid_attrs/types/1 {PORT}/gid_attrs/ndevs/1"));
     assert_eq!(attributes.succeeds().stdout, "RoCE v2\neth0\n");
 }

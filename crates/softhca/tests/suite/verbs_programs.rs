@@ -1,6 +1,7 @@
 //! rdma-core's examples and perftest, unmodified, on one host.
 
-use crate::harness::{Host, Output, conda, free_port, pair};
+use crate::harness::{Host, Output, conda, free_port, pair, wait_until};
+use crate::lifecycle::daemon_of;
 
 /// Runs `line` as the server, and again as its client.
 #[track_caller]
@@ -20,10 +21,26 @@ fn the_device_is_listed_and_described() {
     let host = Host::isolated();
     assert!(host.run("ibv_devices").succeeds().stdout.contains("softhca0"));
     let description = host.run("ibv_devinfo -v").succeeds().stdout;
-    let gids =
-        ["::ffff:127.0.0.1", "::ffff:192.0.2.1", "2001:db8::1"].map(|ip| format!("{ip}, RoCE v2"));
+    let gids = ["::ffff:192.0.2.1", "2001:db8::1"].map(|ip| format!("{ip}, RoCE v2"));
     for fact in gids.iter().map(String::as_str).chain(["PORT_ACTIVE", "Ethernet", "ATOMIC_HCA"]) {
         assert!(description.contains(fact), "{fact}");
+    }
+}
+
+#[test]
+fn loopback_gids_show_only_on_a_host_with_no_other_address() {
+    let host = Host::isolated();
+    let loopback_gids = |options| {
+        let description = host.run_with(options, "ibv_devinfo -v").succeeds().stdout;
+        wait_until("the fabric has ended", || daemon_of(&host).is_none());
+        ["\t::ffff:127.0.0.1,", "\t::1,"].map(|gid| description.contains(gid))
+    };
+    assert_eq!([loopback_gids(""), loopback_gids("--netdev eth0")], [[false; 2]; 2]);
+    host.administer("ip link delete eth0");
+    assert_eq!(loopback_gids(""), [true; 2]);
+    for address in ["127.0.0.1", "::1"] {
+        let rping = |role| host.run(&format!("rping {role} -a {address} -C 3 -V"));
+        host.rdma_pair(rping("-s"), rping("-c"));
     }
 }
 

@@ -6,6 +6,7 @@ use crate::replies::{Answer, Reply};
 use crate::work::flush_rights;
 use crate::{Access, Arrival, AtomicOperation, Denial, Device, Pd, QueuePair, Span, limits};
 use wire::packet::{Header, Operation};
+use wire::{Counter, quirks};
 
 impl QueuePair {
     /// Returns how many PSNs the request takes.
@@ -58,6 +59,9 @@ impl QueuePair {
         if length > 0 {
             resolve_remote(device, remote, length, Access::REMOTE_READ, (pd, self.number))
                 .map_err(Refusal::access)?;
+        }
+        if (remote, length) == quirks::FENCE_READ {
+            device.count(Counter::FenceRead);
         }
         Ok(())
     }

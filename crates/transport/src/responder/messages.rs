@@ -43,6 +43,14 @@ fn bad_receive(denial: &Denial) -> Box<Refusal> {
     )
 }
 
+/// The message itself has arrived, so its sender gets an ACK (IBTA volume 1, section 9.9.3, class J;
+/// `RESPST_ERR_INVALIDATE_RKEY` in rxe).
+#[cold]
+fn bad_invalidation(cause: &str) -> Box<Refusal> {
+    let cause = format!("the send was to invalidate a key, but {cause}");
+    Refusal::new(Syndrome::Ack, Some(Status::WindowBind), QpEvent::Fatal, cause)
+}
+
 #[cold]
 fn wrong_total(length: u32) -> Box<Refusal> {
     Refusal::violation(format!("the packets of a write do not add up to its {length} bytes"))
@@ -64,15 +72,12 @@ impl QueuePair {
         if !arrival.payload.place(&spans, device) {
             return Ok(Taken::NoData);
         }
-        if let Extra::Invalidate(key) = arrival.header.extra {
-            device.invalidate(key, scope.pd, self.number).map_err(|cause| {
-                Refusal::new(
-                    Syndrome::AccessError,
-                    Some(Status::LocalAccess),
-                    QpEvent::AccessError,
-                    cause,
-                )
-            })?;
+        if let Extra::Invalidate(key) = arrival.header.extra
+            && let Err(cause) = device.invalidate(key, scope.pd, self.number)
+        {
+            // The verdict is for the message's last packet.
+            self.responder.expected = self.responder.expected.plus(arrival.packets() - 1);
+            return Err(bad_invalidation(&cause));
         }
         message.received = message.received.saturating_add(size);
         self.responder.message = (!arrival.header.last).then_some(message);
@@ -158,6 +163,10 @@ impl QueuePair {
             self.lack_receive(scope.shared.map(|(srq, _)| srq), device);
             return Ok(());
         };
+        let room = self.receive_queue.posted[0].sges.length;
+        if room < (GRH + size).into() {
+            return Err(self.drop_long_datagram(claim, (size, room), device));
+        }
         let (mut front, mut body) = (Spans::new(), Spans::new());
         self.resolve_receive(claim, (GRH, size), device, &mut body)?;
         if let Some(grh) = arrival.grh {
@@ -167,6 +176,25 @@ impl QueuePair {
         device.place(arrival.payload.carried(), &body);
         self.finish_receive(claim, (CompletionKind::Receive, GRH + size), arrival, device);
         Ok(())
+    }
+
+    /// Anyone can send a datagram, so the QP lives. Its own receive waits for the next, but one from
+    /// an SRQ cannot go back (IBTA volume 1, section 9.9.3, classes D and E; `rxe_resp_check_length`).
+    #[cold]
+    fn drop_long_datagram(
+        &mut self,
+        claim: Claim,
+        (size, room): (u32, u64),
+        device: &mut impl Device,
+    ) -> Box<Refusal> {
+        if claim.slot != Slot::Receive {
+            self.fail_receive(Status::RemoteInvalidRequest, device);
+        }
+        self.responder.claim = None;
+        let grh = grh::LENGTH;
+        Refusal::invalid(format!(
+            "its {size} bytes and the {grh} for a GRH do not fit the receive's {room}"
+        ))
     }
 
     #[inline(always)]

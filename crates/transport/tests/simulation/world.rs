@@ -197,8 +197,16 @@ impl End {
             max_inline_data: 0,
         };
         let (pd, cq, receives) = (Pd(0), Cq(0), Receives::Own);
-        let config =
-            QpConfig { kind, pd, send_cq: cq, recv_cq: cq, receives, capacities, signal_all: true };
+        let config = QpConfig {
+            kind,
+            pd,
+            send_cq: cq,
+            recv_cq: cq,
+            receives,
+            capacities,
+            bulkiest: <_>::default(),
+            signal_all: true,
+        };
         let mut qp = QueuePair::new(Qpn::new(17), config).unwrap();
         let mut machine = Machine { memory, completions: Vec::new(), events: Vec::new() };
         let mut attributes = Attributes {

@@ -53,7 +53,7 @@ fn every_opcode_survives_a_round_trip_and_refuses_truncation() {
         assert_eq!(Header::parse(&again[..again.len() - 1]), Err(Malformed::Truncated));
         known += 1;
     }
-    assert_eq!(known, 25 + 12 + 2 + 25);
+    assert_eq!(known, 25 + 14 + 2 + 25);
 }
 
 #[test]

@@ -124,8 +124,11 @@ impl Manager {
                 let cause = format!("{peer} does not answer");
                 Event::failure(handle, EventKind::Unreachable, -libc::ETIMEDOUT, cause)
             }
+            // `cma_ib_handler` passes this on only after a disconnection.
+            Indication::TimeWaitOver if !id.is_disconnected => return,
             Indication::TimeWaitOver => Event::new(handle, EventKind::TimeWaitExit),
         };
+        self.get_mut(handle).is_disconnected |= event.kind == EventKind::Disconnected;
         self.post(event);
     }
 }

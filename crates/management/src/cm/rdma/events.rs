@@ -31,7 +31,9 @@ pub enum EventKind {
     Rejected = 8,
     Established = 9,
     Disconnected = 10,
+    DeviceRemoval = 11,
     MulticastJoin = 12,
+    AddressChange = 14,
     TimeWaitExit = 15,
     User = 18,
     /// librdmacm writes these to itself.
@@ -121,7 +123,7 @@ impl Manager {
     pub(in crate::cm) fn post(&mut self, event: Event) {
         let owner = self.get(event.owner);
         // librdmacm could not tell whose event it is.
-        if owner.user == 0 && owner.stage == Stage::Engaged {
+        if owner.user == 0 && owner.parent_port.is_some() {
             return;
         }
         let channel = owner.channel;
@@ -148,6 +150,14 @@ impl Manager {
             user = join.user;
         }
         Ok((user, event))
+    }
+
+    /// Whether the next event is a disconnection. If so, the channel is stirred.
+    pub fn put_off_disconnection(&mut self, channel: ChannelId) -> bool {
+        let next = self.channel(channel).events.front();
+        let is_next = next.is_some_and(|event| event.kind == EventKind::Disconnected);
+        self.stirred.extend(is_next.then_some(channel));
+        is_next
     }
 
     /// Removes the waiting events of `owner` that are `chosen`.

@@ -61,10 +61,14 @@ pub(super) enum Stage {
     Listening {
         room: u32,
     },
+    /// It waits for the next hop towards its destination to answer.
+    Searching,
     AddressResolved,
     RouteResolved,
     /// It has, or had, an exchange with a peer.
     Engaged,
+    /// Its device has been removed, so it can only be destroyed.
+    Orphaned,
 }
 
 pub enum Setting {
@@ -94,6 +98,8 @@ pub struct Identifier {
     /// The port of the listener that made it.
     pub(super) parent_port: Option<Port>,
     pub(super) exchange: Option<CommId>,
+    pub(super) is_disconnected: bool,
+    pub(super) hop_limit: Option<u8>,
     pub(super) joins: Vec<JoinHandle>,
     pub(super) events_reported: u32,
     pub(super) type_of_service: u8,
@@ -137,6 +143,8 @@ impl Identifier {
             held_port: None,
             parent_port: None,
             exchange: None,
+            is_disconnected: false,
+            hop_limit: None,
             joins: Vec::new(),
             events_reported: 0,
             type_of_service: 0,
@@ -167,6 +175,10 @@ impl Identifier {
         Ok(())
     }
 
+    pub fn is_orphan(&self) -> bool {
+        self.stage == Stage::Orphaned
+    }
+
     /// The key of its UD queue pair.
     pub fn qkey(&self) -> QKey {
         match self.space {
@@ -190,7 +202,7 @@ impl Identifier {
 
     pub(super) fn summary(&self, exchange: Option<&Exchange>) -> Option<Summary> {
         let state = match (self.stage, exchange.map(|exchange| exchange.state)) {
-            (Stage::Idle | Stage::Bound, _) => "bound",
+            (Stage::Idle | Stage::Bound | Stage::Searching, _) => "bound",
             (Stage::Listening { .. }, _) => "listening",
             (Stage::AddressResolved | Stage::RouteResolved, _) => "resolved",
             (_, Some(State::RequestSent | State::ReplyReceived | State::LookupSent)) => {

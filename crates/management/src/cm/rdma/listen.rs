@@ -6,16 +6,13 @@ use super::{Detail, Event, EventKind, Handle, Identifier, Manager, Service};
 use crate::cm::ib::{Indication, Offer, Report};
 use crate::cm::{Directory, Error, IbAddress, LocalPort, SocketAddress};
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::Instant;
+use wire::NodeId;
 use wire::cm::{CommId, IpHeader, RejectReason, ServiceId};
+use wire::quirks::LISTENER_WAIT;
 
 /// Linux's `net.rdma_ucm.max_backlog`.
 const MAX_BACKLOG: u32 = 1024;
-/// How long a request waits for a listener that seems about to come.
-///
-/// perftest and qperf let their client go before they listen. Hardware resolves addresses slowly
-/// enough to hide that race, and a fast client here would lose it.
-const GRACE: Duration = Duration::from_secs(1);
 
 /// A request or a lookup that has found its listener.
 struct Arrival<'a> {
@@ -94,16 +91,24 @@ impl Manager {
         };
         match self.find_listener(report.id, service, private_data, directory) {
             Ok(arrival) => self.admit(report.id, &arrival, detail),
-            Err(RejectReason::NO_LISTENER) if self.is_worth_keeping(report.id) => {
-                self.early.push_back((deadline.unwrap_or(self.protocol.now() + GRACE), report));
+            Err(RejectReason::NO_LISTENER) if let Some(node) = self.awaited_node(report.id) => {
+                self.waits_for_listeners.extend(deadline.is_none().then_some(node));
+                let deadline = deadline.unwrap_or(self.protocol.now() + LISTENER_WAIT);
+                self.early.push_back((deadline, report));
             }
             Err(reason) => self.protocol.refuse(report.id, reason),
         }
     }
 
-    fn is_worth_keeping(&self, exchange: CommId) -> bool {
+    /// Where the listener is that a request may wait for.
+    fn awaited_node(&self, exchange: CommId) -> Option<NodeId> {
         let service = self.protocol.get(exchange).expect("it is new").service;
-        self.early.len() < MAX_BACKLOG as usize && self.likely_listener(service).is_some()
+        self.likely_listener(service).filter(|_| self.early.len() < MAX_BACKLOG as usize)
+    }
+
+    /// A node on which a request has begun to wait for its listener, for counting.
+    pub fn next_wait_for_listener(&mut self) -> Option<NodeId> {
+        self.waits_for_listeners.pop()
     }
 
     pub(super) fn refuse_early_requests(&mut self, now: Instant) {
@@ -128,18 +133,20 @@ impl Manager {
         let ib_address = |gid, id| SocketAddress::Ib(IbAddress::exact(gid, device.pkey, id));
         let as_ib =
             (ib_address(path.sgid, service_id), ib_address(path.dgid, ServiceId(0)), private_data);
-        // The header must name the address that the request came to. Otherwise the network could
-        // reach a listener that is bound to loopback.
+        // The header must name the address that the request came to, and only this host may name
+        // loopback (`validate_ipv4_net_dev`).
+        let names_device = |local: &SocketAddress| match local.is_loopback() {
+            true => !device.roce || directory.port_with_gid(path.dgid, path.pkey).is_some(),
+            false => device_with(local, device.node, directory)
+                .is_some_and(|named| !named.roce || named.gid == device.gid),
+        };
         let as_ip = IpHeader::parse(private_data)
             .map(|header| {
                 let local = SocketAddr::new(header.destination, service_id.port());
                 let rest = &private_data[IpHeader::SIZE..];
                 (SocketAddress::Ip(local), SocketAddress::Ip(header.source), rest)
             })
-            .filter(|(local, ..)| {
-                device_with(local, device.node, directory)
-                    .is_some_and(|named| !named.roce || named.gid == device.gid)
-            });
+            .filter(|(local, ..)| names_device(local));
         let arrival = self.listeners(service_id).find_map(|(handle, listener)| {
             let bound = listener.source.filter(|_| listener.node == device.node)?;
             let (local, remote, private_data) = match bound {

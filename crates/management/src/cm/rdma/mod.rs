@@ -6,6 +6,7 @@ mod identifier;
 mod listen;
 mod multicast;
 mod ports;
+mod removal;
 mod resolve;
 
 pub use events::ChannelId;
@@ -19,10 +20,12 @@ use super::{Datagram, Directory, Error};
 use events::Channel;
 use multicast::Join;
 use ports::PortTable;
+use resolve::Search;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use std::collections::VecDeque;
 use std::time::Instant;
+use wire::NodeId;
 use wire::cm::ParseError;
 
 pub struct Manager {
@@ -33,6 +36,8 @@ pub struct Manager {
     protocol: Protocol,
     /// Requests that wait for their listener, each until its deadline. The oldest comes first.
     early: VecDeque<(Instant, Report)>,
+    waits_for_listeners: Vec<NodeId>,
+    searches: Vec<Search>,
     /// Channels whose queue of events has become empty, or stopped being so.
     stirred: Vec<ChannelId>,
 }
@@ -48,6 +53,8 @@ impl Manager {
             ports: PortTable::new(random.fork()),
             protocol: Protocol::new(now, random),
             early: VecDeque::new(),
+            waits_for_listeners: Vec::new(),
+            searches: Vec::new(),
             stirred: Vec::new(),
         }
     }
@@ -60,10 +67,11 @@ impl Manager {
         self.refuse_early_requests(now);
     }
 
-    /// When [`Self::advance`] next has something to do.
+    /// When [`Self::advance`] or [`Self::pursue_searches`] next has something to do.
     pub fn deadline(&self) -> Option<Instant> {
         let early = self.early.front().map(|&(deadline, _)| deadline);
-        early.into_iter().chain(self.protocol.deadline()).min()
+        let searches = self.searches.iter().map(|search| search.next_look);
+        searches.chain(early).chain(self.protocol.deadline()).min()
     }
 
     /// Takes a MAD that has arrived at one of the fabric's ports.
@@ -106,26 +114,31 @@ impl Manager {
 
     /// Returns how many events the program was given, all of which it must acknowledge.
     pub(super) fn destroy(&mut self, handle: Handle) -> u32 {
-        for event in self.withdraw(handle, |_| true) {
-            if event.subject != handle {
-                self.destroy(event.subject);
-            }
-        }
+        self.let_go(handle);
+        self.withdraw(handle, |_| true);
         let id = self.identifiers.remove(handle.index());
         self.channel(id.channel).identifiers.remove(&handle);
-        if let Some(port) = id.held_port {
-            self.ports.release(port, handle);
-        }
         if let Some(port) = id.parent_port {
             self.ports.remove_offspring(port);
-        }
-        if let Some(exchange) = id.exchange {
-            self.protocol.abandon(exchange);
         }
         for join in id.joins {
             self.joins.remove(join.index());
         }
         id.events_reported
+    }
+
+    /// Gives up an identifier's port, its peer and the requests that its program has not seen.
+    fn let_go(&mut self, handle: Handle) {
+        for request in self.withdraw(handle, |event| event.subject != handle) {
+            self.destroy(request.subject);
+        }
+        self.searches.retain(|search| search.handle != handle);
+        if let Some(port) = self.get_mut(handle).held_port.take() {
+            self.ports.release(port, handle);
+        }
+        if let Some(exchange) = self.get_mut(handle).exchange.take() {
+            self.protocol.abandon(exchange);
+        }
     }
 
     /// Checks a handle that a program has passed.

@@ -3,8 +3,9 @@
 use super::identifier::Stage;
 use super::ports::device_with;
 use super::{Event, EventKind, Handle, Identifier, Manager};
-use crate::cm::{Directory, Error, IbAddress, LocalPort, Path, SocketAddress};
+use crate::cm::{Directory, Error, IbAddress, LocalPort, Path, Resolution, SocketAddress};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::{Duration, Instant};
 use wire::cm::{PathRecord, TimeCode};
 use wire::{Gid, Lid, Mtu};
 
@@ -16,12 +17,21 @@ struct Ends {
     destination_gid: Gid,
 }
 
+/// An identifier's wait for the next hop towards its destination.
+pub(super) struct Search {
+    pub handle: Handle,
+    ends: Ends,
+    began: Instant,
+    timeout: Duration,
+    pub next_look: Instant,
+}
+
 impl Manager {
     pub(in crate::cm) fn resolve_address(
         &mut self,
         handle: Handle,
-        source: Option<SocketAddress>,
-        destination: SocketAddress,
+        (source, destination): (Option<SocketAddress>, SocketAddress),
+        timeout_ms: u32,
         directory: &impl Directory,
     ) -> Result<(), Error> {
         let source = self.get(handle).source.or(source).unwrap_or(destination.wildcard());
@@ -33,21 +43,58 @@ impl Manager {
             Stage::Bound => {}
             _ => return Err(Error::Invalid("the identifier is listening or resolved already")),
         }
-        let event = match self.find_ends(self.get(handle), destination, directory) {
+        match self.find_ends(self.get(handle), destination, directory) {
             Ok(ends) => {
-                let id = self.get_mut(handle);
-                (id.source, id.destination) = (Some(ends.source), Some(ends.destination));
-                (id.device, id.destination_gid) = (Some(ends.device), ends.destination_gid);
-                id.stage = Stage::AddressResolved;
-                Event::new(handle, EventKind::AddressResolved)
+                let (began, timeout) =
+                    (self.protocol.now(), Duration::from_millis(timeout_ms.into()));
+                self.get_mut(handle).stage = Stage::Searching;
+                self.pursue(Search { handle, ends, began, timeout, next_look: began }, directory);
             }
-            Err(cause) => {
-                let cause = format!("cannot resolve {destination}: {cause}");
-                Event::failure(handle, EventKind::AddressError, -libc::EHOSTUNREACH, cause)
-            }
-        };
-        self.post(event);
+            Err(cause) => self.fail_to_resolve(handle, destination, libc::EHOSTUNREACH, &cause),
+        }
         Ok(())
+    }
+
+    /// Looks again for the next hops that have not answered.
+    pub fn pursue_searches(&mut self, directory: &impl Directory) {
+        let now = self.protocol.now();
+        let due = Vec::from_iter(self.searches.extract_if(.., |search| search.next_look <= now));
+        due.into_iter().for_each(|search| self.pursue(search, directory));
+    }
+
+    /// As `process_one_req` does. A subnet is asked only for the route.
+    fn pursue(&mut self, search: Search, directory: &impl Directory) {
+        let Search { handle, began, timeout, .. } = search;
+        let Ends { source, destination, device, destination_gid } = search.ends;
+        let resolution = match device.roce && !destination_gid.is_multicast() {
+            true => directory.resolve(&device, destination_gid),
+            false => Ok(Resolution::Found { hop_limit: None }),
+        };
+        let waited = self.protocol.now() - began;
+        match resolution {
+            Ok(Resolution::Found { hop_limit }) => {
+                let id = self.get_mut(handle);
+                (id.source, id.destination) = (Some(source), Some(destination));
+                (id.device, id.destination_gid) = (Some(device), destination_gid);
+                (id.stage, id.hop_limit) = (Stage::AddressResolved, hop_limit);
+                self.post(Event::new(handle, EventKind::AddressResolved));
+            }
+            Ok(Resolution::Pending) if waited < timeout => {
+                let next_look = began + timeout.min(waited + wire::roce::pause_in_search(waited));
+                self.searches.push(Search { next_look, ..search });
+            }
+            Ok(Resolution::Pending) => {
+                let cause = "neither it nor a router to it answers on the network";
+                self.fail_to_resolve(handle, destination, libc::ETIMEDOUT, cause);
+            }
+            Err(cause) => self.fail_to_resolve(handle, destination, libc::EHOSTUNREACH, &cause),
+        }
+    }
+
+    fn fail_to_resolve(&mut self, handle: Handle, address: SocketAddress, errno: i32, cause: &str) {
+        self.get_mut(handle).stage = Stage::Bound;
+        let cause = format!("cannot resolve {address}: {cause}");
+        self.post(Event::failure(handle, EventKind::AddressError, -errno, cause));
     }
 
     fn find_ends(
@@ -56,20 +103,15 @@ impl Manager {
         destination: SocketAddress,
         directory: &impl Directory,
     ) -> Result<Ends, String> {
-        let ends = match (id.source.expect("it is bound"), destination) {
+        match (id.source.expect("it is bound"), destination) {
             (SocketAddress::Ip(source), SocketAddress::Ip(destination)) => {
-                self.find_ip_ends(id, source, destination, directory)?
+                self.find_ip_ends(id, source, destination, directory)
             }
             (SocketAddress::Ib(source), SocketAddress::Ib(destination)) => {
-                find_ib_ends(id, source, destination, directory)?
+                find_ib_ends(id, source, destination, directory)
             }
             _ => unreachable!("the families agree"),
-        };
-        // RoCE's neighbour discovery would fail here. A subnet is asked only for the route.
-        if ends.device.roce && !ends.destination_gid.is_multicast() {
-            directory.path(&ends.device, ends.destination_gid)?;
         }
-        Ok(ends)
     }
 
     fn find_ip_ends(
@@ -98,6 +140,9 @@ impl Manager {
             .ok_or_else(|| Error::NotLocal(source).to_string())?;
         let destination_gid = match self.peer_port(id, &destination, directory) {
             Some(peer) => peer.gid,
+            None if source.is_loopback() && !ip.is_multicast() => {
+                return Err(format!("{source} reaches only this host"));
+            }
             None if device.roce || ip.is_multicast() => Gid::from(ip),
             None => return Err("only this host's addresses lead into its subnet".into()),
         };
@@ -220,6 +265,7 @@ fn find_path(id: &Identifier, directory: &impl Directory) -> Result<Path, String
     if device.roce {
         path.traffic_class = id.type_of_service;
         path.flow_label = flow_label(&source, destination.port());
+        path.hop_limit = id.hop_limit.unwrap_or(path.hop_limit);
     }
     if let Some(timeout) = id.ack_timeout {
         path.lifetime = TimeCode(timeout.0.saturating_sub(1)).min(TimeCode::MAX);

@@ -78,7 +78,10 @@ impl Bench {
         let end = self.now + time;
         while self.now < end {
             self.now = self.deadline().unwrap_or(end).min(end);
-            self.hosts.iter_mut().for_each(|host| host.0.advance(self.now));
+            self.hosts.iter_mut().for_each(|(manager, network)| {
+                manager.advance(self.now);
+                manager.pursue_searches(network);
+            });
             self.carry();
         }
     }

@@ -209,7 +209,7 @@ fn a_full_backlog_delays_a_request() {
 }
 
 #[test]
-fn the_network_cannot_reach_a_listener_on_loopback() {
+fn the_network_cannot_name_loopback() {
     let mut bench = Bench::new();
     bench.listen("127.0.0.1:7471", 0);
     // The last four bytes of the destination in the request's IP header.
@@ -221,6 +221,30 @@ fn the_network_cannot_reach_a_listener_on_loopback() {
     let id = bench.route("10.0.0.2:7471");
     bench.connect(id, parameters(17, b"")).unwrap();
     assert_eq!(bench.outcome(CLIENT), Some((Rejected as u32, 8)));
+}
+
+#[test]
+fn no_time_wait_is_reported_after_a_rejection() {
+    let mut bench = Bench::new();
+    let (active, _) = bench.reply(17, 18);
+    let destroy = abi::DestroyId { response: 0, id: active };
+    bench.ask::<u32>(CLIENT, command::DESTROY_ID, destroy).unwrap();
+    assert_eq!(bench.outcome(SERVER), Some((Rejected as u32, 28)));
+    bench.wait(Duration::from_secs(100));
+    assert!(bench.is_at_rest() && bench.event(SERVER).is_none());
+}
+
+#[test]
+fn a_host_that_never_answers_is_given_the_callers_time() {
+    let mut bench = Bench::new();
+    let (id, destination) = (bench.create(CLIENT, PortSpace::Tcp), address("10.0.0.99:6").0);
+    let resolve = abi::ResolveIp { source: [0; _], destination, id, timeout: 2000 };
+    bench.write(CLIENT, command::RESOLVE_IP, resolve).unwrap();
+    bench.wait(Duration::from_millis(1999));
+    assert!(bench.event(CLIENT).is_none());
+    bench.wait(Duration::from_millis(1));
+    assert_eq!(bench.outcome(CLIENT), Some((AddressError as u32, -libc::ETIMEDOUT)));
+    bench.resolve(id, "10.0.0.2:6");
 }
 
 #[test]
@@ -255,7 +279,7 @@ fn addresses_conflict_as_in_linux() {
     assert_eq!(errno("0.0.0.0:1", "10.0.0.2:1"), Some(libc::EADDRNOTAVAIL));
     assert_eq!(errno("0.0.0.0:1", "[::]:1"), Some(libc::EADDRNOTAVAIL));
     assert_eq!(errno("10.0.0.2:1", "10.0.0.9:2"), Some(libc::EADDRNOTAVAIL));
-    assert_eq!(errno("10.0.0.2:1", "127.0.0.1:1"), None);
+    assert_eq!(errno("10.0.0.2:1", "127.0.0.1:1"), Some(libc::EADDRNOTAVAIL));
     assert_eq!(errno("10.0.0.2:0", "10.0.0.2:0"), None);
 }
 
@@ -265,7 +289,8 @@ fn the_commands_from_before_af_ib_work_too() {
     let id = bench.create(CLIENT, PortSpace::Tcp);
     let bind = abi::BindIp { response: 0, address: address("10.0.0.1:5").0, id };
     bench.write(CLIENT, command::BIND_IP, bind).unwrap();
-    let resolve = abi::ResolveIp { source: [0; _], destination: address("10.0.0.2:6").0, id };
+    let resolve =
+        abi::ResolveIp { source: [0; _], destination: address("10.0.0.2:6").0, id, timeout: 0 };
     bench.write(CLIENT, command::RESOLVE_IP, resolve).unwrap();
     bench.write(CLIENT, command::RESOLVE_ROUTE, abi::Plain { id }).unwrap();
     let query = abi::Query { response: 0, id, subject: 0 };

@@ -1,6 +1,6 @@
 //! A host with one RoCE port and one address. The `rdma_cm` fuzz target uses it too.
 
-use super::{Directory, LocalPort, Path};
+use super::{Directory, LocalPort, Path, Resolution};
 use std::net::IpAddr;
 use wire::{Gid, Guid, Mtu, NodeId, PKey};
 
@@ -13,10 +13,12 @@ impl Directory for OneAddress {
             node_guid: Guid(1),
             number: 1,
             roce: true,
-            gid: ip.into(),
+            gid: self.0.into(),
             gid_index: 1,
             pkey: PKey::DEFAULT,
             pkey_index: 0,
+            interface: 2,
+            hardware_address: [2; 6],
         })
     }
 
@@ -30,5 +32,18 @@ impl Directory for OneAddress {
 
     fn path(&self, from: &LocalPort, to: Gid) -> Result<Path, String> {
         Ok(Path::routed(from.gid, to, Mtu::B1024))
+    }
+
+    /// Hosts whose addresses end in 99 never answer.
+    fn resolve(&self, _: &LocalPort, to: Gid) -> Result<Resolution, String> {
+        Ok(if to.0[15] == 99 {
+            Resolution::Pending
+        } else {
+            Resolution::Found { hop_limit: Some(64) }
+        })
+    }
+
+    fn hardware_address(&self, _: u32) -> Option<[u8; 6]> {
+        Some([2; 6])
     }
 }

@@ -28,7 +28,7 @@ structs! {
     DestroyId { response: u64, id: u32 }
     BindIp { response: u64, address: ShortAddress, id: u32 }
     Bind { id: u32, size: u16, reserved: u16, address: LongAddress }
-    ResolveIp { source: ShortAddress, destination: ShortAddress, id: u32 }
+    ResolveIp { source: ShortAddress, destination: ShortAddress, id: u32, timeout: u32 }
     ResolveAddress {
         id: u32,
         timeout: u32,

@@ -99,8 +99,10 @@ struct Call<'a> {
 }
 
 impl Call<'_> {
+    /// For any command but the one that destroys an identifier.
     fn find(&self, id: u32) -> Result<Handle, Error> {
-        self.manager.find(self.channel, id)
+        let handle = self.manager.find(self.channel, id)?;
+        if self.manager.get(handle).is_orphan() { Err(Error::Removed) } else { Ok(handle) }
     }
 
     /// Runs `produce` if the program has room for the `least` bytes that every version knows.
@@ -132,7 +134,10 @@ impl Call<'_> {
             command::CREATE_ID => self.create(decode(self.body)?),
             command::DESTROY_ID => {
                 let abi::DestroyId { response, id } = decode(self.body)?;
-                self.respond_with_number(response, |call| Ok(call.manager.destroy(call.find(id)?)))
+                self.respond_with_number(response, |call| {
+                    let handle = call.manager.find(call.channel, id)?;
+                    Ok(call.manager.destroy(handle))
+                })
             }
             command::MIGRATE_ID => {
                 let abi::Query { response, id, subject: from } = decode(self.body)?;
@@ -177,9 +182,9 @@ impl Call<'_> {
                 self.manager.bind(self.find(id)?, sockaddr::sized(&address, size)?, directory)
             }
             command::RESOLVE_IP => {
-                let abi::ResolveIp { source, destination, id } = decode(self.body)?;
+                let abi::ResolveIp { source, destination, id, timeout } = decode(self.body)?;
                 let (from, to) = (sockaddr::parse(&source)?, sockaddr::require(&destination)?);
-                self.manager.resolve_address(self.find(id)?, from, to, directory)
+                self.manager.resolve_address(self.find(id)?, (from, to), timeout, directory)
             }
             command::RESOLVE_ADDRESS => {
                 let command: abi::ResolveAddress = decode(self.body)?;
@@ -187,7 +192,12 @@ impl Call<'_> {
                     .then(|| sockaddr::sized(&command.source, command.source_size))
                     .transpose()?;
                 let to = sockaddr::sized(&command.destination, command.destination_size)?;
-                self.manager.resolve_address(self.find(command.id)?, from, to, directory)
+                self.manager.resolve_address(
+                    self.find(command.id)?,
+                    (from, to),
+                    command.timeout,
+                    directory,
+                )
             }
             command::RESOLVE_ROUTE => {
                 let abi::Plain { id } = decode(self.body)?;

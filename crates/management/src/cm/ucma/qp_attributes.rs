@@ -41,6 +41,7 @@ mod mask {
 /// `enum ibv_access_flags`.
 const REMOTE_WRITE: u32 = 1 << 1;
 const REMOTE_READ_AND_ATOMIC: u32 = 1 << 2 | 1 << 3;
+const FLUSH: u32 = 1 << 8 | 1 << 9;
 
 impl Call<'_> {
     pub(super) fn qp_attributes(&mut self, command: abi::Query) -> Result<Response, Error> {
@@ -91,11 +92,12 @@ fn connected(
     };
     let local = &exchange.local;
     Some(match initial.state {
+        // The rights are those of `cm_init_qp_init_attr`.
         state::INIT => abi::QpAttributes {
             mask: initial.mask | mask::ACCESS_FLAGS,
             access: match local.responder_resources {
                 0 => REMOTE_WRITE,
-                _ => REMOTE_WRITE | REMOTE_READ_AND_ATOMIC,
+                _ => REMOTE_WRITE | REMOTE_READ_AND_ATOMIC | FLUSH,
             },
             ..initial
         },

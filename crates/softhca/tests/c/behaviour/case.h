@@ -34,7 +34,7 @@ extern enum side me;
 
 /* What the command line asked for. */
 extern struct options {
-    const char *address; /* this side's IP address, or "lid" */
+    const char *address; /* this side's IP address, "local" for any of the host's, or "lid" */
     bool shared_memory;
     bool long_messages; /* for kills and stops */
     unsigned rounds; /* for cases that repeat */

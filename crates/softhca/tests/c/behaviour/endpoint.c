@@ -28,6 +28,12 @@ static void find_own_address(void) {
     if (by_lid()) return;
 
     union ibv_gid wanted = {.raw = {[10] = 0xff, 0xff}};
+    if (strcmp(options.address, "local") == 0) {
+        /* IPv4 comes right after the link-local GID, if the host has any. */
+        if (!ibv_query_gid(context, 1, 1, &wanted) && wanted.global.interface_id)
+            gid_index = 1, self.gid = wanted;
+        return;
+    }
     CHECK(inet_pton(AF_INET, options.address, wanted.raw + 12) ||
           inet_pton(AF_INET6, options.address, wanted.raw));
     while (memcmp(&self.gid, &wanted, sizeof wanted) != 0)

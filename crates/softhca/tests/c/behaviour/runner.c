@@ -165,7 +165,7 @@ static void leave_out(const char *start) {
 
 static const char USAGE[] =
     "usage: behaviour [--shared-memory] [--refuse-process-vm] [--long-messages] [--rounds N]\n"
-    "                 [--except CASES]... a|b SOCKET IP|lid CASES\n"
+    "                 [--except CASES]... a|b SOCKET IP|local|lid CASES\n"
     "CASES is the start of a name such as errors.remote_violation. Start side b first.\n";
 
 int main(int count, char **arguments) {

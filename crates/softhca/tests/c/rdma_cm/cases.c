@@ -1,4 +1,4 @@
-/* cm_cases NAME: each case plays both ends on loopback, through two event channels. */
+/* cm_cases NAME: each case plays both ends on one host, through two event channels. */
 #include "cm.h"
 
 #include <fcntl.h>
@@ -7,9 +7,11 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <sys/epoll.h>
 #include <sys/wait.h>
 
 #define LOCAL address("127.0.0.1", PORT)
+#define OWN address("192.0.2.1", PORT)
 
 static struct rdma_event_channel *client, *server;
 static struct rdma_cm_id *active, *passive;
@@ -107,6 +109,15 @@ static void no_listener(void) {
     expect(client, RDMA_CM_EVENT_REJECTED, 8);
 }
 
+static void late_listener(void) {
+    struct rdma_cm_id *listener = new_id(server, RDMA_PS_TCP);
+    OK(rdma_bind_addr(listener, LOCAL));
+    resolve(active, LOCAL);
+    OK(rdma_connect(active, NULL));
+    OK(rdma_listen(listener, 0));
+    EXPECT(server, CONNECT_REQUEST);
+}
+
 static void foreign_address(void) {
     FAILS(rdma_bind_addr(active, address("192.0.2.200", PORT)), EADDRNOTAVAIL);
     OK(rdma_resolve_addr(active, NULL, address("192.0.2.200", PORT), 2000));
@@ -126,13 +137,98 @@ static void wildcard(void) {
     }
 }
 
+static void loopback(void) {
+    struct rdma_cm_id *listener = listen_at(server, RDMA_PS_TCP, LOCAL);
+    CHECK(listener->verbs == NULL);
+    FAILS(rdma_bind_addr(new_id(server, RDMA_PS_TCP), OWN), EADDRNOTAVAIL);
+    CHECK(request(OWN, NULL)->listen_id == listener);
+    establish(NULL);
+}
+
+static void flush_rights(void) {
+    listen_at(server, RDMA_PS_TCP, OWN);
+    for (int reads = 0; reads < 2; reads++, active = new_id(client, RDMA_PS_TCP)) {
+        request(OWN, &(struct rdma_conn_param){.initiator_depth = reads});
+        struct ibv_qp_attr attributes = {.qp_state = IBV_QPS_INIT};
+        OK(rdma_init_qp_attr(passive, &attributes, &(int){0}));
+        CHECK((attributes.qp_access_flags & 0x300) == (reads ? 0x300 : 0));
+    }
+}
+
+static void absent_host(void) {
+    struct timespec start, end;
+    clock_gettime(CLOCK_MONOTONIC, &start);
+    OK(rdma_resolve_addr(active, NULL, address("192.0.2.99", PORT), 300));
+    expect(client, RDMA_CM_EVENT_ADDR_ERROR, -ETIMEDOUT);
+    clock_gettime(CLOCK_MONOTONIC, &end);
+    CHECK((end.tv_sec - start.tv_sec) * 1000 + (end.tv_nsec - start.tv_nsec) / 1000000 >= 299);
+    resolve(active, OWN);
+}
+
+/* Connects, and leaves the peer's disconnection and one of its messages waiting. */
+static void leave_a_message_and_disconnect(int looks_first) {
+    request(LOCAL, NULL);
+    establish(NULL);
+    OK(fcntl(server->fd, F_SETFL, O_NONBLOCK));
+    if (looks_first) FAILS(rdma_get_cm_event(server, &(struct rdma_cm_event *){0}), EAGAIN);
+    send_message(active, 3, NULL);
+    OK(rdma_disconnect(active));
+}
+
+static void completions_come_before_a_disconnection(void) {
+    listen_at(server, RDMA_PS_TCP, LOCAL);
+    leave_a_message_and_disconnect(1);
+    int waiter = epoll_create(1);
+    struct epoll_event edge = {.events = EPOLLIN | EPOLLET};
+    OK(epoll_ctl(waiter, EPOLL_CTL_ADD, server->fd, &edge));
+    CHECK(epoll_wait(waiter, &edge, 1, -1) == 1);
+    FAILS(rdma_get_cm_event(server, &(struct rdma_cm_event *){0}), EAGAIN);
+    CHECK(epoll_wait(waiter, &edge, 1, 0) == 1);
+    EXPECT(server, DISCONNECTED);
+}
+
+static void a_readable_channel_has_its_event(void) {
+    listen_at(server, RDMA_PS_TCP, LOCAL);
+    leave_a_message_and_disconnect(0);
+    CHECK(is_readable(server));
+    EXPECT(server, DISCONNECTED);
+    receive_message(passive, 3);
+}
+
+/* Says when it is ready for the test to do something to the device. */
+static struct rdma_cm_id *connect_and_await(enum rdma_cm_event_type type) {
+    listen_at(server, RDMA_PS_TCP, address("0.0.0.0", PORT + 1));
+    struct rdma_cm_id *listener = listen_at(server, RDMA_PS_TCP, OWN);
+    request(OWN, NULL);
+    establish(NULL);
+    puts("ready"), fflush(stdout);
+    CHECK(expect(client, type, 0)->id == active);
+    struct rdma_cm_id *first = expect(server, type, 0)->id, *second = expect(server, type, 0)->id;
+    CHECK(first == listener ? second == passive : first == passive && second == listener);
+    CHECK(!is_readable(client) && !is_readable(server));
+    return listener;
+}
+
+static void address_change(void) {
+    connect_and_await(RDMA_CM_EVENT_ADDR_CHANGE);
+    send_message(active, 3, NULL);
+    receive_message(passive, 3);
+}
+
+static void device_removal(void) {
+    struct rdma_cm_id *listener = connect_and_await(RDMA_CM_EVENT_DEVICE_REMOVAL);
+    FAILS(rdma_listen(listener, 0), ENXIO);
+    dispose(active), dispose(passive);
+    OK(rdma_destroy_id(listener));
+}
+
 static void options(void) {
     struct rdma_cm_id *first = new_id(server, RDMA_PS_TCP), *second = new_id(server, RDMA_PS_TCP);
     set_flag(first, RDMA_OPTION_ID_REUSEADDR);
-    OK(rdma_bind_addr(first, LOCAL));
-    FAILS(rdma_bind_addr(second, LOCAL), EADDRINUSE);
+    OK(rdma_bind_addr(first, OWN));
+    FAILS(rdma_bind_addr(second, OWN), EADDRINUSE);
     set_flag(second, RDMA_OPTION_ID_REUSEADDR);
-    OK(rdma_bind_addr(second, LOCAL));
+    OK(rdma_bind_addr(second, OWN));
     FAILS(rdma_listen(first, 0), EADDRINUSE);
     OK(rdma_destroy_id(second));
     OK(rdma_listen(first, 0));
@@ -145,7 +241,7 @@ static void options(void) {
     OK(rdma_set_option(active, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &(uint8_t){104}, 1));
     OK(rdma_set_option(active, RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &(uint8_t){19}, 1));
     FAILS(rdma_set_option(active, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &(int){0}, 4), EINVAL);
-    request(LOCAL, NULL);
+    request(OWN, NULL);
     establish(NULL);
     struct ibv_qp_attr near = attributes_of(active), far = attributes_of(passive);
     CHECK(near.timeout == 19 && far.timeout == 19);
@@ -374,7 +470,10 @@ int main(int argc, char **argv) {
         CASE(options),            CASE(polled_channel),       CASE(blocking_channel),
         CASE(migration),          CASE(killed_peer),          CASE(malformed_commands),
         CASE(infiniband_addresses), CASE(datagram_lookup),    CASE(multicast),
-        CASE(channel_closed_under_a_waiter),
+        CASE(loopback),           CASE(flush_rights),         CASE(absent_host),
+        CASE(address_change),     CASE(device_removal),       CASE(a_readable_channel_has_its_event),
+        CASE(channel_closed_under_a_waiter), CASE(completions_come_before_a_disconnection),
+        CASE(late_listener),
     };
     for (size_t i = 0; i < sizeof data; i++) data[i] = i + 1;
     client = new_channel(), server = new_channel();

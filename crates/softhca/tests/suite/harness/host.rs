@@ -10,6 +10,8 @@ use tempfile::TempDir;
 
 pub const PATH: &str = "/usr/bin:/bin:/usr/sbin:/sbin";
 
+const DOCUMENTATION: &str = "192.0.2";
+
 /// Who runs the programs when root runs the tests.
 pub(super) const NOBODY: u32 = 65534;
 
@@ -37,23 +39,57 @@ impl Host {
     pub fn isolated() -> Self {
         let host = Self::inside(Namespace::new(None));
         host.administer("ip link add eth0 type veth peer name stub0; ip link set stub0 up");
-        host.configure_interface(1, 1500);
+        host.configure_interface(DOCUMENTATION, 1, 1500);
         host
     }
 
     /// Two hosts whose `eth0` are joined: 192.0.2.1 and 2001:db8::1, and the same ending in 2.
     pub fn linked(mtu: u32) -> (Self, Self) {
+        Self::linked_in(DOCUMENTATION, mtu)
+    }
+
+    /// The same with other first three bytes for the IPv4 addresses.
+    pub fn linked_in(subnet: &str, mtu: u32) -> (Self, Self) {
         let near = Namespace::new(None);
         let far = Namespace::new(Some(&near));
         near.administer(&format!("ip link add eth0 type veth peer name eth0 netns {}", far.pid()));
         let hosts = (Self::inside(near), Self::inside(far));
-        hosts.0.configure_interface(1, mtu);
-        hosts.1.configure_interface(2, mtu);
-        for host in [&hosts.0, &hosts.1] {
-            let is_up = || host.administer("ip link show eth0").contains("state UP");
-            super::wait_until("the link is up", is_up);
-        }
+        hosts.0.configure_interface(subnet, 1, mtu);
+        hosts.1.configure_interface(subnet, 2, mtu);
+        [&hosts.0, &hosts.1].into_iter().for_each(Self::wait_for_link);
         hosts
+    }
+
+    /// Two hosts at 10.1.0.1 and 10.2.0.1, or 2001:db8:1::1 and 2001:db8:2::1, and their router.
+    pub fn routed() -> ([Self; 2], Self) {
+        let router = Self::inside(Namespace::new(None));
+        router.administer("sysctl -q net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1");
+        let hosts = [1, 2].map(|net| {
+            let network = Namespace::new(Some(router.own_network()));
+            router.administer(&format!(
+                "ip link add to{net} type veth peer name eth0 netns {}
+                 sysctl -q net.ipv6.conf.to{net}.accept_dad=0
+                 ip address add 10.{net}.0.254/24 dev to{net}
+                 ip address add 2001:db8:{net}::ff/64 dev to{net} nodad
+                 ip link set to{net} up",
+                network.pid()
+            ));
+            network.administer(&format!(
+                "ip link set eth0 addrgenmode none up
+                 ip address add 10.{net}.0.1/24 dev eth0
+                 ip address add 2001:db8:{net}::1/64 dev eth0 nodad
+                 ip route add default via 10.{net}.0.254
+                 ip route add default via 2001:db8:{net}::ff"
+            ));
+            Self::inside(network)
+        });
+        hosts.iter().for_each(Self::wait_for_link);
+        (hosts, router)
+    }
+
+    fn wait_for_link(&self) {
+        let is_up = || self.administer("ip link show eth0").contains("state UP");
+        super::wait_until("the link is up", is_up);
     }
 
     fn inside(network: Namespace) -> Self {
@@ -62,10 +98,10 @@ impl Host {
         host
     }
 
-    fn configure_interface(&self, number: u8, mtu: u32) {
+    fn configure_interface(&self, subnet: &str, number: u8, mtu: u32) {
         self.administer(&format!(
             "ip link set eth0 mtu {mtu} addrgenmode none
-             ip address add 192.0.2.{number}/24 dev eth0
+             ip address add {subnet}.{number}/24 dev eth0
              ip address add 2001:db8::{number}/64 dev eth0 nodad
              ip link set eth0 up"
         ));

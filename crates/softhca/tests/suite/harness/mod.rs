@@ -55,6 +55,11 @@ pub fn conda() -> PathBuf {
     prefix
 }
 
+/// Where it put rdma-core 28, which is Ubuntu 20.04's version.
+pub fn old_conda() -> PathBuf {
+    cache().join("old_conda")
+}
+
 /// The Python that has the packages which `scripts/test` took from PyPI.
 pub fn python() -> PathBuf {
     cache().join("python/bin/python")

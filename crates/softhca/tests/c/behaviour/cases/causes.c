@@ -25,6 +25,17 @@ CASE(wrong_gid_index) {
     ON(A) DO(RETRY_EXC_ERR);
 }
 
+CASE(absent_host) {
+    CONNECT(.state = IBV_QPS_INIT);
+    struct ibv_qp_attr attr = attributes_for(IBV_QPS_RTR);
+    attr.ah_attr.grh.dgid.raw[15] = 99;
+    ON(A) {
+        int error = ibv_modify_qp(qp, &attr, required_mask(IBV_QPT_RC, IBV_QPS_RTR));
+        REFUSED(ibv_create_ah(pd, &attr.ah_attr), error);
+        fprintf(stderr, "%s\n", strerrorname_np(error));
+    }
+}
+
 CASE(wrong_qp_number) {
     CONNECT(IMPATIENT, .qpn_error = me == A ? 7 : 0);
     ON(A) DO(RETRY_EXC_ERR);

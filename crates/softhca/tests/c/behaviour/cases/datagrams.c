@@ -80,11 +80,14 @@ CASE(a_datagram_longer_than_the_mtu_fails) {
     ON(B) expect_no_completion(recv_cq);
 }
 
-CASE(a_receive_without_room_for_the_header_fails) {
-    CONNECT(.type = IBV_QPT_UD);
-    ON(B) RECEIVE(.length = 100);
+CASE(a_datagram_that_is_too_long_costs_a_shared_queue_one_receive) {
+    CONNECT(.type = IBV_QPT_UD, .with_srq = true);
+    ON(B) RECEIVE(.length = 100), RECEIVE(.length = 100);
     ON(A) DO(SUCCESS, .length = 100);
-    ON(B) RECEIVED(LOC_LEN_ERR), expect_anything(0, 100);
+    ON(B) CHECK_EQUAL(RECEIVED(REM_INV_REQ_ERR).qp_num, qp->qp_num);
+    qp = make_qp(), connect_endpoint();
+    ON(A) DO(SUCCESS, .length = 100 - GRH_SIZE);
+    ON(B) CHECK_EQUAL(received_datagram(100 - GRH_SIZE, 0).qp_num, qp->qp_num);
 }
 
 CASE(a_send_error_stops_only_the_send_queue) {

@@ -20,6 +20,13 @@ static void set_piece(struct ibv_qp_ex *builder, size_t offset, size_t length) {
     builder->wr_id++;
 }
 
+CASE(a_batch_before_rts_is_einval) {
+    CONNECT(.send_ops = ALL_OPERATIONS, .state = IBV_QPS_RTR);
+    struct ibv_qp_ex *builder = start();
+    ibv_wr_send(builder), set_piece(builder, 0, 8);
+    CHECK_EQUAL(ibv_wr_complete(builder), EINVAL);
+}
+
 CASE(one_batch_holds_every_kind_of_request) {
     CONNECT(.send_ops = ALL_OPERATIONS);
     ON(B) {

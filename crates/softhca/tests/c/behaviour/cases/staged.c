@@ -79,6 +79,17 @@ CASE(the_way_back_is_removed) {
     ON(B) EXPECT_COPY(0, 8, 0);
 }
 
+/* The test counts the reads that were let through. */
+CASE(ucx_fences_with_a_key_that_nobody_gave_it) {
+    CONNECT();
+    peer.address = 0;
+    ON(A) {
+        DO(SUCCESS, .opcode = IBV_WR_RDMA_READ, .rkey = 0xff);
+        EXPECT_WORD(0, 0);
+        DO(REM_ACCESS_ERR, .opcode = IBV_WR_RDMA_READ, .rkey = 0xff, .length = 9);
+    }
+}
+
 /* The test has put a mistake in the environment. */
 CASE(the_device_does_not_open) {
     REFUSED(ibv_open_device(MADE(ibv_get_device_list(NULL))[0]), EINVAL);

@@ -159,12 +159,12 @@ CASE(serving_no_reads_turns_them_off) {
 CASE_FOR(TYPES, posting_too_early_is_refused) {
     CONNECT(.type = row, .state = IBV_QPS_RESET);
     CHECK_EQUAL(post_receive(WORK()), EINVAL);
-    CHECK_EQUAL(post(WORK()), EINVAL);
+    CHECK_EQUAL(post(WORK()), ENOMEM);
     advance_to(IBV_QPS_INIT);
     RECEIVE();
-    CHECK_EQUAL(post(WORK()), EINVAL);
+    CHECK_EQUAL(post(WORK()), ENOMEM);
     advance_to(IBV_QPS_RTR);
-    CHECK_EQUAL(post(WORK()), EINVAL);
+    CHECK_EQUAL(post(WORK()), ENOMEM);
 }
 
 CASE_FOR(TYPES, the_error_state_flushes_old_and_new_work) {

@@ -29,8 +29,8 @@ static void bind_window(struct ibv_mw_bind_info info, enum ibv_wc_status status)
 }
 
 /* B opens a window, and A writes through it once. */
-static void open_window(enum ibv_mw_type type) {
-    CONNECT(BINDABLE);
+static void open_window_on(enum ibv_qp_type transport, enum ibv_mw_type type) {
+    CONNECT(BINDABLE, .type = transport);
     ON(B) {
         window = MADE(ibv_alloc_mw(pd, type));
         bind_window(span(IBV_ACCESS_REMOTE_WRITE), IBV_WC_SUCCESS);
@@ -39,7 +39,14 @@ static void open_window(enum ibv_mw_type type) {
     ON(A)
         DO(SUCCESS, .opcode = IBV_WR_RDMA_WRITE, .length = LENGTH, .remote_offset = START,
            .rkey = key);
-    ON(B) EXPECT_COPY(START, LENGTH, 0);
+    ON(B) {
+        while (((volatile uint8_t *)buffer)[START + LENGTH - 1] != pattern(A, LENGTH - 1)) relax();
+        EXPECT_COPY(START, LENGTH, 0);
+    }
+}
+
+static void open_window(enum ibv_mw_type type) {
+    open_window_on(IBV_QPT_RC, type);
 }
 
 static void expect_closed(uint32_t rkey) {
@@ -140,14 +147,41 @@ CASE(a_window_of_type_2_serves_only_its_own_qp) {
     expect_closed(key);
 }
 
+CASE(an_unreliable_send_can_invalidate) {
+    open_window_on(IBV_QPT_UC, IBV_MW_TYPE_2);
+    ON(B) RECEIVE(.length = 3000), RECEIVE();
+    ON(A) {
+        DO(SUCCESS, .opcode = IBV_WR_SEND_WITH_INV, .length = 3000, .immediate = key);
+        DO(SUCCESS, .opcode = IBV_WR_RDMA_WRITE, .offset = 1, .remote_offset = START, .rkey = key);
+        DO(SUCCESS, .opcode = IBV_WR_SEND_WITH_INV, .length = 0, .immediate = key);
+    }
+    ON(B) {
+        CHECK_EQUAL(RECEIVED(SUCCESS).invalidated_rkey, key);
+        EXPECT_COPY(0, 3000, 0);
+        RECEIVED(MW_BIND_ERR);
+    }
+}
+
+CASE(only_the_qp_that_bound_a_window_can_invalidate_it) {
+    open_window(IBV_MW_TYPE_2);
+    struct ibv_qp *binder = qp;
+    qp = make_qp(), connect_endpoint();
+    ON(B) DO(MW_BIND_ERR, .opcode = IBV_WR_LOCAL_INV, .immediate = key);
+    reconnect();
+    ON(B) RECEIVE();
+    ON(A) DO(SUCCESS, .opcode = IBV_WR_SEND_WITH_INV, .length = 0, .immediate = key);
+    ON(B) RECEIVED(MW_BIND_ERR), EXPECT_STATE(ERR);
+    qp = binder;
+    ON(A)
+        DO(SUCCESS, .opcode = IBV_WR_RDMA_WRITE, .offset = 1, .remote_offset = START, .rkey = key);
+    ON(B) EXPECT_COPY(START, 8, 1);
+}
+
 CASE(an_ordinary_region_cannot_be_invalidated) {
     CONNECT();
     ON(B) RECEIVE();
-    ON(A) {
-        POST(.opcode = IBV_WR_SEND_WITH_INV, .length = 0, .immediate = peer.rkey);
-        CHECK(next_completion(send_cq).status != IBV_WC_SUCCESS);
-    }
-    ON(B) CHECK(next_completion(recv_cq).status != IBV_WC_SUCCESS);
+    ON(A) DO(SUCCESS, .opcode = IBV_WR_SEND_WITH_INV, .length = 0, .immediate = peer.rkey);
+    ON(B) RECEIVED(MW_BIND_ERR);
     reconnect();
     POST(.opcode = IBV_WR_LOCAL_INV, .immediate = mr->rkey);
     CHECK(next_completion(send_cq).status != IBV_WC_SUCCESS);
