@@ -31,6 +31,8 @@ pub enum Pushed {
     Quietly,
     /// It was armed for this entry.
     Notify,
+    /// It was armed for this entry, but a reminder has gone out already.
+    Disarm,
     /// There was no room, and the queue is now broken.
     Overflow,
 }
@@ -48,6 +50,11 @@ pub struct CompletionQueue {
     /// It has overflowed or failed, and takes no more entries.
     pub broken: bool,
     pub armed: Armed,
+    /// It was armed while it held only entries that an event had told of. So the event that has gone
+    /// out is a *reminder*, which is recalled if the program empties the queue before it looks.
+    pub is_reminding: bool,
+    /// The entries before this position were there at the last event.
+    announced: u64,
     pub cookie: Cookie,
     /// How many entries have ever left the front.
     popped: u64,
@@ -74,6 +81,8 @@ impl CompletionQueue {
             timestamps,
             broken: false,
             armed: Armed::No,
+            is_reminding: false,
+            announced: 0,
             cookie,
             popped: 0,
             disowned: FxHashMap::default(),
@@ -113,23 +122,30 @@ impl CompletionQueue {
         if self.armed.is_for(&completion) { self.fire() } else { Pushed::Quietly }
     }
 
-    /// Any entry that has not been polled counts as new: `mlx5_arm_cq` gives the adapter the
-    /// consumer's index.
-    pub fn arm(&mut self, solicited_only: bool) -> Pushed {
+    /// Returns whether an event is due at once. Any entry that has not been polled counts:
+    /// `mlx5_arm_cq` gives the adapter the consumer's index.
+    pub fn arm(&mut self, solicited_only: bool) -> bool {
         let narrow = solicited_only && self.armed != Armed::ForAny;
         self.armed = if narrow { Armed::ForSolicited } else { Armed::ForAny };
-        let is_news = |index: usize| {
-            let entry = &self.entries[index];
-            self.armed.is_for(&entry.completion)
-                && !is_disowned(&self.disowned, entry, self.popped + index as u64)
-        };
-        if (0..self.len()).any(is_news) { self.fire() } else { Pushed::Quietly }
+        let newest = (self.popped..self.end()).rfind(|&position| {
+            let entry = &self.entries[(position - self.popped) as usize];
+            self.armed.is_for(&entry.completion) && !is_disowned(&self.disowned, entry, position)
+        });
+        self.is_reminding = newest.is_some_and(|position| position < self.announced);
+        if newest.is_some() && !self.is_reminding {
+            self.fire();
+        }
+        newest.is_some()
     }
 
     #[inline]
     fn fire(&mut self) -> Pushed {
-        self.armed = Armed::No;
-        Pushed::Notify
+        (self.armed, self.announced) = (Armed::No, self.end());
+        if std::mem::take(&mut self.is_reminding) { Pushed::Disarm } else { Pushed::Notify }
+    }
+
+    fn end(&self) -> u64 {
+        self.popped + self.len() as u64
     }
 
     #[cold]
@@ -172,7 +188,7 @@ impl CompletionQueue {
     /// Makes the entries that `qp` has here vanish, as drivers do when it is reset or destroyed.
     pub fn disown(&mut self, qp: Qpn) {
         if !self.entries.is_empty() {
-            self.disowned.insert(qp, self.popped + self.len() as u64);
+            self.disowned.insert(qp, self.end());
         }
     }
 

@@ -1,7 +1,7 @@
 //! What a device needs from the process that it lives in, and from its fabric.
 
 use crate::error::Result;
-use crate::events::Event;
+use crate::events::{Cookie, Event};
 use crate::key_table::Found;
 use crate::port::Port;
 use protocol::{DeviceDescription, Lane, QpBlock, Subscription, xrc};
@@ -42,6 +42,8 @@ pub trait Host: Send + Sync + Sized + 'static {
     fn count(&self, lane: Lane, counter: Counter);
     /// It never hears of an object after the verb that destroys it has returned.
     fn raise(&self, event: Event);
+    /// Takes back a queue's last [`Event::Completion`]. Returns false if the program has seen it.
+    fn recall(&self, queue: Cookie) -> bool;
     /// Tells the user why something failed.
     fn report(&self, cause: &str);
     /// The device will never work again, so peers must stop waiting for it.

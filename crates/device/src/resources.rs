@@ -149,12 +149,23 @@ impl<H: Host> Resources<H> {
 
     pub fn arm(&mut self, cq: Cq, solicited_only: bool) -> Result {
         let queue = self.cq(cq)?;
-        let (was, cookie, pushed) = (queue.armed, queue.cookie, queue.arm(solicited_only));
-        self.armed_cqs += u32::from(was == Armed::No);
-        if pushed != Pushed::Quietly {
-            self.notify(cq, cookie, pushed);
-        }
+        let (was, cookie, is_due) = (queue.armed, queue.cookie, queue.arm(solicited_only));
+        let is_armed = queue.armed != Armed::No;
+        self.armed_cqs = self.armed_cqs + u32::from(is_armed) - u32::from(was != Armed::No);
+        self.news.extend(is_due.then_some(News::Tell(Event::Completion(cookie))));
         Ok(())
+    }
+
+    /// The program has emptied a queue that it was reminded of. Most programs arm before they poll,
+    /// and would wake twice for each entry; perftest would even lose count of its events.
+    #[cold]
+    pub fn end_reminder(&mut self, cq: Cq) {
+        let Some(queue) = self.cqs.get_mut(cq.0) else { return };
+        queue.is_reminding = false;
+        if !self.common.host.recall(queue.cookie) {
+            queue.armed = Armed::No;
+            self.armed_cqs -= 1;
+        }
     }
 
     #[inline(never)]
@@ -169,11 +180,12 @@ impl<H: Host> Resources<H> {
 
     #[cold]
     fn notify(&mut self, cq: Cq, cookie: Cookie, pushed: Pushed) {
+        if pushed == Pushed::Overflow {
+            return self.news.push(News::Overflow(cq));
+        }
+        self.armed_cqs -= 1;
         if pushed == Pushed::Notify {
-            self.armed_cqs -= 1;
             self.news.push(News::Tell(Event::Completion(cookie)));
-        } else {
-            self.news.push(News::Overflow(cq));
         }
     }
 }

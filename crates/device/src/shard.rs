@@ -158,6 +158,9 @@ impl<H: Host> Shard<H> {
             queue.pop();
             taken += 1;
         }
+        if queue.is_reminding && queue.front().is_none() {
+            self.queues.resources.end_reminder(cq);
+        }
         taken
     }
 

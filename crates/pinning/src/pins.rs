@@ -45,7 +45,7 @@ pub struct Pins {
     queue: Stack,
     /// No pin that is still to go into the tree lies below the first address, or above the second.
     bounds: [AtomicU64; 2],
-    /// How many of those in the queue have ended.
+    /// Roughly how many of those in the queue have ended.
     ended: AtomicU32,
     /// The first of a list, which nobody goes through.
     gates: Gate,
@@ -118,7 +118,7 @@ impl Pins {
         if before & QUEUED == 0 {
             self.queue.push(&self.tree.extents, pin);
         }
-        self.ended.fetch_add(1, Relaxed);
+        self.ended.store(self.ended.load(Relaxed).saturating_add(1), Relaxed);
         if before & DISPLACED != 0 {
             drop(self.lock());
         }

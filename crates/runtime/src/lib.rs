@@ -19,7 +19,7 @@ mod start;
 
 pub use adapter::Adapter;
 pub use daemon::describe;
-pub use member::Member;
+pub use member::{Audience, Member};
 pub use pinning::ProgramMemory;
 pub use ports::check_call;
 pub use report::report;

@@ -3,7 +3,7 @@
 use crate::alarm::Alarm;
 use crate::daemon::Daemon;
 use crate::memory::ShardMemory;
-use device::{Error, Event, Host, Resolved, Result, require};
+use device::{Cookie, Error, Event, Host, Resolved, Result, require};
 use os::memory::{AddressSpace, Fit};
 use pinning::Pinning;
 use ports::{Faults, Faulty, Home, Router};
@@ -21,6 +21,14 @@ use wire::{Address, Counter, Pin};
 /// As in `rdma_addr_find_l2_eth_by_grh`.
 const LONGEST_SEARCH: Duration = Duration::from_secs(1);
 
+/// Whoever gets the device's events. It is called under a shard's lock, so it must call no verb.
+pub trait Audience: Sync {
+    /// See [`Host::raise`].
+    fn hear(&self, event: Event);
+    /// See [`Host::recall`].
+    fn recall(&self, queue: Cookie) -> bool;
+}
+
 pub struct Member {
     pub(crate) home: &'static Home,
     pub(crate) daemon: &'static Daemon,
@@ -28,7 +36,7 @@ pub struct Member {
     pub(crate) space: &'static AddressSpace,
     pub(crate) pinning: Pinning,
     pub(crate) alarm: Alarm,
-    pub(crate) sink: Box<dyn Fn(Event) + Send + Sync>,
+    pub(crate) audience: &'static dyn Audience,
     pub(crate) mailboxes: [OnceLock<Segment<Mailbox>>; Lane::COUNT],
     /// Held from asking for routes until they are in the table, so that none outlives its epoch.
     pub(crate) routing: Mutex<()>,
@@ -70,7 +78,11 @@ impl Host for Member {
         if matches!(event, Event::DeviceFatal) {
             self.daemon.post(&Request::DeviceFailed);
         }
-        (self.sink)(event);
+        self.audience.hear(event);
+    }
+
+    fn recall(&self, queue: Cookie) -> bool {
+        self.audience.recall(queue)
     }
 
     fn report(&self, cause: &str) {

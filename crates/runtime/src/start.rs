@@ -3,10 +3,10 @@
 use crate::adapter::Adapter;
 use crate::alarm::{Alarm, Sockets};
 use crate::daemon::Daemon;
-use crate::member::Member;
+use crate::member::{Audience, Member};
 use crate::report::report_through;
 use crate::{engine, notices};
-use device::{Device, Error, Event, Result, Tables};
+use device::{Device, Error, Result, Tables};
 use os::memory::AddressSpace;
 use pinning::{Pinning, Pins, ProgramMemory};
 use ports::{Accelerations, Home, RouteTable};
@@ -16,11 +16,9 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-/// `sink` is called under a shard's lock, so it must call no verb. It never hears of an object after
-/// the verb that destroys it has returned.
 pub fn open(
     entrust: impl FnOnce(&'static Pins) -> ProgramMemory,
-    sink: impl Fn(Event) + Send + Sync + 'static,
+    audience: &'static dyn Audience,
 ) -> Result<&'static Adapter> {
     let (accelerations, secret) = (accelerations()?, secret()?);
     let unreadable = Error::from_system("read /proc/self/maps");
@@ -67,7 +65,7 @@ pub fn open(
         space: leak(space),
         pinning,
         alarm: Alarm::new(&board.doorbell, daemon, sockets),
-        sink: Box::new(sink),
+        audience,
         mailboxes: Default::default(),
         routing: Default::default(),
     };

@@ -93,6 +93,13 @@ impl Host for Side {
         self.program(|program| program.events.push(event));
     }
 
+    fn recall(&self, queue: softhca_device::Cookie) -> bool {
+        self.program(|program| {
+            let is_its = |event: &Event| *event == Event::Completion(queue);
+            program.events.iter().rposition(is_its).map(|at| program.events.remove(at)).is_some()
+        })
+    }
+
     fn report(&self, cause: &str) {
         self.program(|program| program.causes.push(cause.to_owned()));
     }

@@ -67,7 +67,7 @@ impl Kind for AddressHandle {
     }
 }
 
-fn create(place: Place, address: &Address) -> Result<*mut Object<AddressHandle>> {
+fn create(place: Place<'_>, address: &Address) -> Result<*mut Object<AddressHandle>> {
     let Place { session, context, c, pd, hold } = place;
     let path = session.adapter.create_address_handle(pd, address)?;
     let object = AddressHandle { path, pd, _parent_domain: hold };

@@ -1,7 +1,7 @@
 //! The device, its contexts, and the tables of verbs in them.
 
 use super::call::{clear_up, or_null};
-use super::events::EventQueue;
+use super::events::Events;
 use super::process::{Process, Session};
 use super::{buffers, completions, dma_handles, domains, queries, queue_pairs, regions};
 use super::{requests, shared_queues, windows};
@@ -124,7 +124,7 @@ impl Context {
         if let Some(session) = sessions.get(&self.c().addr()) {
             return Ok(session.clone());
         }
-        let events = EventQueue::new()?;
+        let events = Arc::new(Events::new()?);
         // SAFETY: the lock keeps other verbs from this member. If the program has closed the old
         // descriptor, at worst the kernel answers EBADF.
         unsafe {
@@ -155,7 +155,7 @@ pub extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
         let process = Process::current();
         let (adapter, link) = open_adapter(process)?;
         runtime::check_call("ibv_open_device")?;
-        let events = EventQueue::new()?;
+        let events = Arc::new(Events::new()?);
         let command_file = rustix::fs::memfd_create("softhca", rustix::fs::MemfdFlags::CLOEXEC)
             .map(os::kept::keep)
             .map_err(Error::from_system("open the device"))?;

@@ -12,6 +12,7 @@ use runtime::Adapter;
 use rustix::fd::{BorrowedFd, OwnedFd};
 use rustix::fs::{Mode, OFlags, open};
 use rustix::io::Errno;
+use std::borrow::Cow;
 use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -48,8 +49,8 @@ impl Kind for Domain {
 }
 
 /// What an object needs in order to be made in a domain.
-pub struct Place {
-    pub session: Arc<Session>,
+pub struct Place<'a> {
+    pub session: Cow<'a, Arc<Session>>,
     pub context: *mut ibv_context,
     pub c: *mut ibv_pd,
     pub pd: Pd,
@@ -68,9 +69,12 @@ impl Object<Domain> {
     }
 
     /// librdmacm keeps one domain for all of a program's life, so a forked child gets a twin of it.
-    pub fn place(&self) -> Result<Place> {
+    pub fn place(&self) -> Result<Place<'_>> {
         self.check_handle()?;
-        let (context, session) = (self.context().c(), self.context().session()?);
+        let session = match self.session() {
+            Some(session) => Cow::Borrowed(session),
+            None => Cow::Owned(self.context().session()?),
+        };
         let known = self.number.load(Relaxed);
         if known >> 32 != generation().into() {
             let twin = numbered(session.adapter.allocate_pd()?);
@@ -78,7 +82,7 @@ impl Object<Domain> {
         }
         let (pd, hold) =
             (Pd(self.number.load(Relaxed) as u32), self.parts.as_ref().map(|_| self.hold.clone()));
-        Ok(Place { session, context, c: self.c(), pd, hold })
+        Ok(Place { session, context: self.context().c(), c: self.c(), pd, hold })
     }
 }
 

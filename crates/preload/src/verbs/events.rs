@@ -1,39 +1,32 @@
-//! Completion channels and asynchronous events: their queues, and the verbs that wait on them.
+//! Completion channels and asynchronous events: their sources, and the verbs that wait on them.
 
 use super::call::{attempt, or_null};
 use super::completions::Cq;
 use super::context::Context;
+use super::event_queue::EventQueue;
 use super::object::{Hold, Kind, Object, Owned, Rank, destroy, member};
 use super::process::{Process, Session};
 use super::queue_pairs::Qp;
 use super::shared_queues::Srq;
 use abi::*;
-use device::{Cookie, Error, Event, Result};
+use device::{Cookie, Event, Result};
 use libc::{c_int, c_void};
 use os::lock::lock;
-use runtime::Adapter;
-use rustix::event::{EventfdFlags, eventfd};
-use rustix::fd::{AsRawFd, BorrowedFd, OwnedFd};
-use rustix::io::{IoSliceMut, ReadWriteFlags};
+use runtime::{Adapter, Audience};
 use std::cell::Cell;
-use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 use std::ptr;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicI64, AtomicPtr, AtomicU32};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use transport::QpEvent;
 use wire::PortChange;
 
-/// Events that the program has yet to take. Its descriptor counts them.
-pub struct EventQueue {
-    counter: OwnedFd,
-    pending: Mutex<VecDeque<Pending>>,
-}
+pub type Events = EventQueue<Pending>;
 
 #[derive(Clone, Copy)]
-struct Pending {
+pub struct Pending {
     kind: u32,
     about: Subject,
 }
@@ -45,67 +38,24 @@ enum Subject {
     Port(u8),
 }
 
-impl EventQueue {
-    pub fn new() -> Result<Arc<Self>> {
-        let counter = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::SEMAPHORE);
-        let counter = counter.map_err(Error::from_system("make a descriptor for events"))?;
-        Ok(Arc::new(Self { counter: os::kept::keep(counter), pending: Mutex::default() }))
-    }
-
-    /// Does not block if `other` does not.
-    pub fn wait_like(&self, other: BorrowedFd) {
-        if let Ok(flags) = rustix::fs::fcntl_getfl(other) {
-            let _ = rustix::fs::fcntl_setfl(&self.counter, flags & rustix::fs::OFlags::NONBLOCK);
-        }
-    }
-
-    pub fn descriptor(&self) -> c_int {
-        self.counter.as_raw_fd()
-    }
-
-    fn is_empty(&self) -> bool {
-        lock(&self.pending).is_empty()
-    }
-
-    fn would_block(&self) -> bool {
-        let blocks = |flags: rustix::fs::OFlags| !flags.contains(rustix::fs::OFlags::NONBLOCK);
-        self.is_empty() && rustix::fs::fcntl_getfl(&self.counter).is_ok_and(blocks)
-    }
-
-    fn push(&self, kind: u32, about: Subject) {
-        lock(&self.pending).push_back(Pending { kind, about });
-        let _ = rustix::io::write(&self.counter, &1u64.to_ne_bytes());
-    }
-
-    /// Returns the event's kind and element. There is none if it was withdrawn meanwhile.
-    fn take(&self) -> Option<(u32, *mut c_void)> {
-        let mut pending = lock(&self.pending);
-        let Pending { kind, about } = pending.pop_front()?;
-        let element = match about {
+impl Pending {
+    /// Hands it to the program, as its kind and element.
+    fn hand_over(self) -> (u32, *mut c_void) {
+        let element = match self.about {
             Subject::Port(port) => ptr::without_provenance_mut(as_first_int(port)),
             Subject::Queue(cookie) => {
-                // SAFETY: a source withdraws its events, under this lock, before it goes.
+                // SAFETY: the queue is locked, and a source withdraws its events before it goes.
                 let source = unsafe { Source::named(cookie) };
                 source.unacknowledged.fetch_add(1, Relaxed);
                 source.element.load(Relaxed)
             }
         };
-        Some((kind, element))
+        (self.kind, element)
     }
+}
 
-    fn withdraw(&self, cookie: Cookie) {
-        lock(&self.pending).retain(|event| {
-            let goes = event.about == Subject::Queue(cookie);
-            if goes {
-                // A waiter may have counted this one already, so do not wait for it.
-                let mut count = [0; 8];
-                let buffers = &mut [IoSliceMut::new(&mut count)];
-                let _ =
-                    rustix::io::preadv2(&self.counter, buffers, u64::MAX, ReadWriteFlags::NOWAIT);
-            }
-            !goes
-        });
-    }
+fn push(events: &Events, kind: u32, about: Subject) {
+    events.edit(|events| events.push_back(Pending { kind, about }));
 }
 
 /// The word whose first bytes are this `int`.
@@ -116,8 +66,8 @@ fn as_first_int(port: u8) -> usize {
 /// The part of a CQ, QP or SRQ that has events. The adapter knows it by its [`Cookie`].
 pub struct Source {
     element: AtomicPtr<c_void>,
-    asynchronous: Arc<EventQueue>,
-    channel: Option<Arc<EventQueue>>,
+    asynchronous: Arc<Events>,
+    channel: Option<Arc<Events>>,
     unacknowledged: AtomicI64,
 }
 
@@ -163,7 +113,8 @@ impl Source {
     /// Once the adapter has let go: drops unread events, and waits for those that were read.
     pub fn retire(&self) {
         for queue in self.channel.iter().chain([&self.asynchronous]) {
-            queue.withdraw(self.cookie());
+            queue
+                .edit(|events| events.retain(|event| event.about != Subject::Queue(self.cookie())));
         }
         for milliseconds in 0u64.. {
             let owed = self.unacknowledged.load(Acquire);
@@ -178,27 +129,37 @@ impl Source {
     }
 }
 
-/// The adapter's sink.
-pub fn deliver(process: &Process, event: Event) {
-    let to_everyone = |kind, port| {
-        for session in lock(&process.sessions).values() {
-            session.events.push(kind, Subject::Port(port));
+impl Audience for Process {
+    fn recall(&self, queue: Cookie) -> bool {
+        // SAFETY: the adapter names no object after it has been destroyed.
+        let Some(channel) = &unsafe { Source::named(queue) }.channel else { return false };
+        channel.edit(|events| {
+            let last = events.iter().rposition(|event| event.about == Subject::Queue(queue));
+            last.and_then(|at| events.remove(at)).is_some()
+        })
+    }
+
+    fn hear(&self, event: Event) {
+        let to_everyone = |kind, port| {
+            for session in lock(&self.sessions).values() {
+                push(&session.events, kind, Subject::Port(port));
+            }
+        };
+        let (cookie, kind) = match event {
+            Event::Completion(cookie) => (cookie, None),
+            Event::CqError(cookie) => (cookie, Some(IBV_EVENT_CQ_ERR)),
+            Event::SrqLimit(cookie) => (cookie, Some(IBV_EVENT_SRQ_LIMIT_REACHED)),
+            Event::Qp(cookie, event) => (cookie, Some(qp_event_type(event))),
+            Event::Port { port, change } => return to_everyone(port_event_type(change), port),
+            Event::DeviceFatal => return to_everyone(IBV_EVENT_DEVICE_FATAL, 0),
+        };
+        // SAFETY: the adapter names no object after it has been destroyed.
+        let source = unsafe { Source::named(cookie) };
+        match (kind, &source.channel) {
+            (Some(kind), _) => push(&source.asynchronous, kind, Subject::Queue(cookie)),
+            (None, Some(channel)) => push(channel, 0, Subject::Queue(cookie)),
+            (None, None) => {}
         }
-    };
-    let (cookie, kind) = match event {
-        Event::Completion(cookie) => (cookie, None),
-        Event::CqError(cookie) => (cookie, Some(IBV_EVENT_CQ_ERR)),
-        Event::SrqLimit(cookie) => (cookie, Some(IBV_EVENT_SRQ_LIMIT_REACHED)),
-        Event::Qp(cookie, event) => (cookie, Some(qp_event_type(event))),
-        Event::Port { port, change } => return to_everyone(port_event_type(change), port),
-        Event::DeviceFatal => return to_everyone(IBV_EVENT_DEVICE_FATAL, 0),
-    };
-    // SAFETY: the adapter names no object after it has been destroyed.
-    let source = unsafe { Source::named(cookie) };
-    match (kind, &source.channel) {
-        (Some(kind), _) => source.asynchronous.push(kind, Subject::Queue(cookie)),
-        (None, Some(channel)) => channel.push(0, Subject::Queue(cookie)),
-        (None, None) => {}
     }
 }
 
@@ -227,25 +188,39 @@ fn port_event_type(change: PortChange) -> u32 {
 
 /// Waits as a `read` of the kernel's file would: it honours `O_NONBLOCK` and `SA_RESTART`, and is
 /// a cancellation point. For that last reason, this frame and its callers own nothing.
-fn wait_for_event<T: Copy>(
+fn wait_for_event(
     verb: &str,
-    locate: impl Fn() -> Result<c_int> + Copy,
-    take: impl Fn() -> Result<Option<T>> + Copy,
-) -> Option<T> {
+    locate: impl Fn() -> Result<Arc<Events>> + Copy,
+    wait_briefly: impl Fn(&Events) -> Result + Copy,
+) -> Option<(u32, *mut c_void)> {
+    unsafe extern "C-unwind" {
+        safe fn pthread_testcancel();
+    }
     #[inline(never)]
     fn shielded<T>(verb: &str, work: impl FnOnce() -> Result<T>) -> Option<T> {
         attempt(verb, work).ok()
     }
 
     loop {
-        let descriptor = shielded(verb, locate)?;
-        let mut count = 0u64;
+        pthread_testcancel();
+        let watched = shielded(verb, || {
+            let events = locate()?;
+            let taken = events.watch(|| wait_briefly(&events), Pending::hand_over)?;
+            // If the queue's owner is destroyed meanwhile, the wait goes on, as in the kernel.
+            Ok(taken.ok_or_else(|| (events.descriptor(), Arc::into_raw(events))))
+        })?;
+        let (descriptor, events) = match watched {
+            Ok(event) => return Some(event),
+            Err(sleep) => sleep,
+        };
+        let mut unit = 0u64;
         // SAFETY: the buffer has those eight bytes.
-        if unsafe { crate::hooks::read(descriptor, (&raw mut count).cast(), 8) } < 0 {
-            return None;
-        }
-        if let Some(event) = shielded(verb, take)? {
-            return Some(event);
+        let has_unit = unsafe { crate::hooks::read(descriptor, (&raw mut unit).cast(), 8) } > 0;
+        // SAFETY: this takes back the reference that was set aside above.
+        let wake = || Ok(unsafe { Arc::from_raw(events) }.wake(has_unit, Pending::hand_over));
+        let taken = shielded(verb, wake)?;
+        if taken.is_some() || !has_unit {
+            return taken;
         }
     }
 }
@@ -255,9 +230,8 @@ pub extern "C-unwind" fn ibv_get_async_event(
     context: &Context,
     event: &mut MaybeUninit<ibv_async_event>,
 ) -> c_int {
-    let locate = || context.session().map(|session| session.events.descriptor());
-    let take = || Ok(context.session()?.events.take());
-    let taken = wait_for_event("ibv_get_async_event", locate, take);
+    let locate = || context.session().map(|session| session.events.clone());
+    let taken = wait_for_event("ibv_get_async_event", locate, |_| Ok(()));
     let Some((event_type, element)) = taken else { return -1 };
     event.write(ibv_async_event { element, event_type });
     0
@@ -287,7 +261,7 @@ pub unsafe extern "C" fn ibv_ack_async_event(event: &ibv_async_event) {
 }
 
 pub struct Channel {
-    events: Arc<EventQueue>,
+    events: Arc<Events>,
     hold: Hold,
 }
 
@@ -325,7 +299,7 @@ impl Kind for Channel {
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_create_comp_channel(context: &Context) -> *mut Object<Channel> {
     or_null("ibv_create_comp_channel", || {
-        let (session, events) = (context.session()?, EventQueue::new()?);
+        let (session, events) = (context.session()?, Arc::new(Events::new()?));
         let c = ibv_comp_channel { context: context.c(), fd: events.descriptor(), refcnt: 0 };
         Ok(Object::create(&session, Channel { events, hold: Hold::default() }, |_| c))
     })
@@ -342,17 +316,12 @@ pub extern "C-unwind" fn ibv_get_cq_event(
     cq: &mut MaybeUninit<*mut ibv_cq>,
     cq_context: &mut MaybeUninit<*mut c_void>,
 ) -> c_int {
-    let locate = || {
-        let (adapter, events) = (channel.adapter()?, Arc::clone(&channel.events));
-        if events.would_block() {
-            adapter.wait_briefly(|| !events.is_empty())?;
-        }
-        let descriptor = events.descriptor();
-        // If the channel has been destroyed meanwhile, the wait goes on, as it would in the kernel.
-        std::mem::forget(Arc::into_inner(events));
-        Ok(descriptor)
+    let locate = || channel.adapter().map(|_| channel.events.clone());
+    let wait_briefly = |events: &Events| match events.would_block() {
+        true => channel.adapter()?.wait_briefly(|| !events.is_empty()),
+        false => Ok(()),
     };
-    let taken = wait_for_event("ibv_get_cq_event", locate, || Ok(channel.events.take()));
+    let taken = wait_for_event("ibv_get_cq_event", locate, wait_briefly);
     let Some((_, element)) = taken else { return -1 };
     // SAFETY: only CQs use a channel, and this one cannot go until the event is acknowledged.
     cq_context.write(unsafe { (**cq.write(element.cast())).cq_context });

@@ -17,6 +17,7 @@ mod completions;
 mod context;
 mod dma_handles;
 mod domains;
+mod event_queue;
 mod events;
 mod interruption;
 mod kernel;

@@ -181,6 +181,11 @@ impl<K: Kind> Object<K> {
         if self.is_inherited() { Err(inherited(K::NAME)) } else { Ok(self.adapter) }
     }
 
+    /// The one that it was made in, unless that is the parent's.
+    pub fn session(&self) -> Option<&Arc<Session>> {
+        (!self.is_inherited()).then_some(&self.session)
+    }
+
     #[inline(always)]
     pub fn is_inherited(&self) -> bool {
         self.generation != generation()

@@ -3,7 +3,7 @@
 //! A forked child starts with neither. It opens its own adapter when it needs one, adopts the
 //! contexts that it goes on using, and never touches the parent's state, whose locks may be held.
 
-use super::events::{self, EventQueue};
+use super::events::Events;
 use super::interruption::is_interrupting;
 use super::object::Leftover;
 use device::Result;
@@ -37,7 +37,7 @@ pub struct Session {
     pub context: usize,
     pub adapter: &'static Adapter,
     pub link: LinkKind,
-    pub events: Arc<EventQueue>,
+    pub events: Arc<Events>,
     pub objects: Mutex<Slab<Leftover>>,
 }
 
@@ -75,7 +75,7 @@ impl Process {
         }
         // SAFETY: every address that reaches the adapter is one that the program gave to a verb.
         let entrust = |pins| unsafe { ProgramMemory::entrusted(pins) };
-        let adapter = runtime::open(entrust, move |event| events::deliver(self, event))?;
+        let adapter = runtime::open(entrust, self)?;
         Ok(self.adapter.get_or_init(|| adapter))
     }
 }

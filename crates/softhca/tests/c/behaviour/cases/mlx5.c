@@ -88,9 +88,14 @@ CASE(a_completion_sets_only_the_members_that_it_promises) {
     CHECK(wc.opcode == UNTOUCHED && wc.byte_len == UNTOUCHED && wc.src_qp == UNTOUCHED);
 }
 
+static void take_event(void) {
+    struct ibv_cq *raised;
+    OK(ibv_get_cq_event(channel, &raised, &(void *){0}));
+    ibv_ack_cq_events(raised, 1);
+}
+
 CASE(arming_raises_an_event_for_any_entry_that_is_unpolled) {
     CONNECT(.with_channel = true);
-    struct ibv_cq *raised;
     ON(B) RECEIVE(), RECEIVE();
     ON(A) DO(SUCCESS, .length = 0), DO(SUCCESS, .length = 0);
     ON(B) {
@@ -98,12 +103,42 @@ CASE(arming_raises_an_event_for_any_entry_that_is_unpolled) {
         expect_unreadable(channel->fd);
         for (int left = 2; left > 0; left--, RECEIVED(SUCCESS)) {
             OK(ibv_req_notify_cq(recv_cq, 0));
-            OK(ibv_get_cq_event(channel, &raised, &(void *){0}));
-            ibv_ack_cq_events(raised, 1);
+            take_event();
         }
         OK(ibv_req_notify_cq(recv_cq, 0));
         expect_unreadable(channel->fd);
     }
+}
+
+CASE(a_program_that_arms_before_it_polls_gets_one_event_for_each_entry) {
+    CONNECT(.with_channel = true);
+    OK(ibv_req_notify_cq(recv_cq, 0));
+    for (int round = 0; round < 3; round++) {
+        ON(B) RECEIVE();
+        ON(A) DO(SUCCESS, .length = 0);
+        ON(B) {
+            take_event();
+            OK(ibv_req_notify_cq(recv_cq, 0));
+            RECEIVED(SUCCESS);
+            expect_unreadable(channel->fd);
+        }
+    }
+}
+
+static const bool IS_POLLED[] = {false, true};
+
+CASE_FOR(IS_POLLED, an_event_for_an_old_entry_uses_up_the_arming) {
+    CONNECT(.with_channel = true);
+    ON(B) RECEIVE(), RECEIVE(), OK(ibv_req_notify_cq(recv_cq, 0));
+    ON(A) DO(SUCCESS, .length = 0);
+    ON(B) {
+        take_event();
+        OK(ibv_req_notify_cq(recv_cq, 0));
+        take_event();
+        if (row) RECEIVED(SUCCESS);
+    }
+    ON(A) DO(SUCCESS, .length = 0);
+    ON(B) expect_unreadable(channel->fd);
 }
 
 CASE(a_post_that_does_not_fit_is_enomem_for_sends_and_einval_for_receives) {
