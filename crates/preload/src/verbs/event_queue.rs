@@ -7,11 +7,14 @@ use rustix::event::{EventfdFlags, eventfd};
 use rustix::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 use std::collections::VecDeque;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard};
 
 pub struct EventQueue<T> {
     /// A semaphore, with one unit for each event.
     counter: OwnedFd,
+    has_blocked: AtomicBool,
     backlog: Mutex<Backlog<T>>,
 }
 
@@ -31,7 +34,11 @@ impl<T> EventQueue<T> {
         let counter = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::SEMAPHORE);
         let counter = counter.map_err(Error::from_system("make a descriptor for events"))?;
         let backlog = Backlog { events: VecDeque::new(), units: 0, sleepers: 0, watchers: 0 };
-        Ok(Self { counter: os::kept::keep(counter), backlog: Mutex::new(backlog) })
+        Ok(Self {
+            counter: os::kept::keep(counter),
+            has_blocked: false.into(),
+            backlog: Mutex::new(backlog),
+        })
     }
 
     pub fn descriptor(&self) -> c_int {
@@ -49,9 +56,13 @@ impl<T> EventQueue<T> {
         lock(&self.backlog).events.is_empty()
     }
 
-    pub fn would_block(&self) -> bool {
-        self.is_empty()
-            && fcntl_getfl(&self.counter).is_ok_and(|flags| !flags.contains(OFlags::NONBLOCK))
+    /// A program that has just set `O_NONBLOCK` gets a wrong answer, until one of its reads fails.
+    pub fn seems_to_block(&self) -> bool {
+        if !self.has_blocked.load(Relaxed) {
+            let flags = fcntl_getfl(&self.counter).unwrap_or(OFlags::NONBLOCK);
+            self.has_blocked.store(!flags.contains(OFlags::NONBLOCK), Relaxed);
+        }
+        self.has_blocked.load(Relaxed)
     }
 
     /// Changes the events, and then the counter to match.
@@ -89,6 +100,7 @@ impl<T> EventQueue<T> {
     pub fn wake<R>(&self, has_unit: bool, take: impl FnOnce(T) -> R) -> Option<R> {
         let mut backlog = lock(&self.backlog);
         backlog.sleepers -= 1;
+        self.has_blocked.fetch_and(has_unit, Relaxed);
         backlog.units = backlog.units.saturating_sub(has_unit.into());
         let taken = backlog.events.pop_front_if(|_| has_unit).map(take);
         self.balance(backlog);

@@ -317,7 +317,7 @@ pub extern "C-unwind" fn ibv_get_cq_event(
     cq_context: &mut MaybeUninit<*mut c_void>,
 ) -> c_int {
     let locate = || channel.adapter().map(|_| channel.events.clone());
-    let wait_briefly = |events: &Events| match events.would_block() {
+    let wait_briefly = |events: &Events| match events.is_empty() && events.seems_to_block() {
         true => channel.adapter()?.wait_briefly(|| !events.is_empty()),
         false => Ok(()),
     };
